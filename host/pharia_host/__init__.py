@@ -1,0 +1,1 @@
+"""The host: runs skills in a sandbox and implements the CSI with local inference."""

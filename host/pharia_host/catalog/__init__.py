@@ -1,0 +1,1 @@
+"""Which skills exist, and where their bytes come from."""

@@ -1,0 +1,1 @@
+"""The `pharia-host` command."""

@@ -1,0 +1,1 @@
+"""What the operator can set. Each room has a section."""

@@ -1,0 +1,43 @@
+"""`[limits]`: the bounds on what one caller can take."""
+
+from typing import Annotated
+
+import psutil
+from pydantic import ByteSize, Field, PositiveFloat, PositiveInt
+
+from .section import Section
+
+MIB = 1 << 20
+Size = Annotated[ByteSize, Field(gt=0)]
+"""A number of bytes, or text such as "512MiB"."""
+
+
+class Limits(Section):
+    request_body: Size = ByteSize(50 * MIB)
+    skill_output: Size = ByteSize(50 * MIB)
+    json_nesting: PositiveInt = 200
+    timeout: PositiveFloat = 600
+    skill_memory: Size = ByteSize(512 * MIB)
+    total_skill_memory: Size = Field(
+        default_factory=lambda: ByteSize(psutil.virtual_memory().total // 2)
+    )
+    open_streams: PositiveInt = 64
+    unread_output: Size = ByteSize(MIB)
+    default_max_tokens: PositiveInt = 2048
+    printed: Size = ByteSize(MIB)
+    running_calls: PositiveInt = 256
+    waiting_calls: Annotated[int, Field(ge=0)] = 1024
+    batch_size: PositiveInt = 1024
+    tools: PositiveInt = 128
+    top_logprobs: PositiveInt = 20
+    constraint_size: Size = ByteSize(MIB)
+    component_size: Size = ByteSize(256 * MIB)
+
+    def describe(self, name: str) -> str:
+        """A limit as a refusal names it, such as `the limit of 512 MiB (limits.skill-memory)`."""
+        value = getattr(self, name)
+        if isinstance(value, ByteSize):
+            shown = f"{value / MIB:.6g} MiB" if value >= MIB else f"{int(value):,} bytes"
+        else:
+            shown = f"{value:g} s" if name == "timeout" else f"{value:,}"
+        return f"the limit of {shown} (limits.{name.replace('_', '-')})"

@@ -1,0 +1,1 @@
+"""From schemas, regexes and EBNF to grammars, and the final validation."""

@@ -1,0 +1,1 @@
+"""The host's one implementation of the CSI."""

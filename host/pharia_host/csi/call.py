@@ -1,0 +1,50 @@
+"""One request's identity, rights and lifetime."""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import Unavailable
+
+
+class Interrupted(Unavailable):
+    """The call ran out of time or its caller left. A skill cannot catch this."""
+
+
+@dataclass(frozen=True)
+class Grants:
+    """What a call may use. `None` allows everything."""
+
+    models: frozenset[str] | None = None
+    document_namespaces: frozenset[str] | None = None
+
+
+Observer = Callable[[str, dict[str, Any]], None]
+"""Told of a call's `tool` and `csi` events, on the event loop."""
+
+
+@dataclass(frozen=True)
+class Call:
+    namespace: str
+    grants: Grants = Grants()
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    deadline: float = float("inf")
+    """In `time.monotonic` seconds."""
+    time_limit: str = "its time limit"
+    observer: Observer | None = None
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+    def check(self) -> None:
+        """Raise `Interrupted` if the call should end now."""
+        if time.monotonic() >= self.deadline:
+            raise Interrupted(f"The skill ran past {self.time_limit}.")
+        if self.cancelled.is_set():
+            raise Interrupted("The call was cancelled.")
+
+    def sleep(self, seconds: float) -> None:
+        """Block this thread, but never past the end of the call."""
+        self.cancelled.wait(min(seconds, self.deadline - time.monotonic(), threading.TIMEOUT_MAX))
+        self.check()

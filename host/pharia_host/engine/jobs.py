@@ -1,0 +1,119 @@
+"""What the engine is asked and what it answers. Free of torch, so the server can import it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A checkpoint on disk. A `backbone` is causal but has no LM head, so it can only be read."""
+
+    name: str
+    folder: Path
+    kind: Literal["causal", "backbone", "encoder"] = "causal"
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    context_length: int
+    vocab_size: int
+    device: str
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Cached prefixes are shared only within a `namespace`. Each `id` gets a fair share."""
+
+    namespace: str = ""
+    id: str = ""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Continue `prompt`. `logprobs` is the number of top tokens to report, 0 for none but the
+    sampled one, and `None` for no logprobs at all.
+
+    `grammar` is in llguidance's own format. Under one, a stop token can be sampled only where the
+    grammar accepts or names it, and the job stops by itself once nothing more can follow.
+    """
+
+    model: str
+    prompt: list[int]
+    max_tokens: int
+    stop_tokens: frozenset[int]
+    sampling: Sampling = Sampling()
+    grammar: str | None = None
+    logprobs: int | None = None
+    caller: Caller = Caller()
+
+
+@dataclass(frozen=True)
+class Score:
+    """The logprobs of `tokens[start:]`, each given those before it. `start` is at least 1.
+
+    `candidates` are tokens whose logprobs are wanted at the position after the last token.
+    """
+
+    model: str
+    tokens: list[int]
+    start: int
+    top: int = 0
+    candidates: list[int] = field(default_factory=list)
+    caller: Caller = Caller()
+
+
+@dataclass(frozen=True)
+class Read:
+    """The last hidden states, after the final norm, at `positions`; with `None`, their mean."""
+
+    model: str
+    tokens: list[int]
+    positions: list[int] | None
+    caller: Caller = Caller()
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    """From the model's own distribution, before penalties, temperature and masks."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Step:
+    """New tokens of a `Generate`. The last step has `finish`, and holds the stop token if any."""
+
+    tokens: list[int]
+    logprobs: list[TokenLogprobs] | None = None
+    finish: Literal["stop", "length"] | None = None
+
+
+@dataclass(frozen=True)
+class Scores:
+    tokens: list[TokenLogprobs]
+    candidates: list[float]
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """`running` and `waiting` count jobs now; the rest count from the start."""
+
+    running: int = 0
+    waiting: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    restarts: int = 0

@@ -1,0 +1,1 @@
+"""From model names to backends, and from requests to prompts, grammars and events."""

@@ -1,0 +1,1 @@
+"""Runs components. The only importer of wasmtime."""

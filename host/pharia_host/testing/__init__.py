@@ -1,0 +1,1 @@
+"""The real host CSI, for tests of skills."""

@@ -1,0 +1,1 @@
+"""MCP clients and native tools."""

@@ -1,0 +1,265 @@
+"""The Cognitive System Interface: all that a skill can ask of its host."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, overload
+
+from . import extraction
+from .chunking import Chunk, ChunkParams, ChunkRequest
+from .decisions import (
+    Answer,
+    Choice,
+    ChoiceAnswer,
+    Decision,
+    DecisionRequest,
+    Pick,
+    Question,
+    Score,
+    ScoreAnswer,
+    State,
+    YesNo,
+    YesNoAnswer,
+)
+from .document_index import (
+    Document,
+    DocumentPath,
+    IndexPath,
+    JsonSerializable,
+    SearchFilter,
+    SearchRequest,
+    SearchResult,
+)
+from .extraction import Output
+from .inference.streams import ChatEvents, ChatStreamResponse, CompletionStreamResponse
+from .inference.tool import InvokeRequest, Tool, ToolError, ToolOutput, ToolResult
+from .inference.types import (
+    ChatParams,
+    ChatRequest,
+    ChatResponse,
+    Completion,
+    CompletionParams,
+    CompletionRequest,
+    EmbeddingRequest,
+    Embeddings,
+    ExplanationRequest,
+    Granularity,
+    Message,
+    TextScore,
+)
+from .language import Language, SelectLanguageRequest
+from .tool_loop import ToolLoop, ToolSource
+
+
+class Csi(Protocol):
+    """Models, documents and tools, as a skill sees them.
+
+    An implementation provides the batch forms, `list_tools` and the two stream hooks; the rest
+    is built on those. Batches keep their order. A failure raises `CsiError`.
+    """
+
+    def complete_concurrent(self, requests: Sequence[CompletionRequest]) -> list[Completion]: ...
+
+    def chat_concurrent(self, requests: Sequence[ChatRequest]) -> list[ChatResponse]: ...
+
+    def explain_concurrent(
+        self, requests: Sequence[ExplanationRequest]
+    ) -> list[list[TextScore]]: ...
+
+    def embed_concurrent(self, requests: Sequence[EmbeddingRequest]) -> list[Embeddings]: ...
+
+    def decide_concurrent(self, requests: Sequence[DecisionRequest]) -> list[Decision]: ...
+
+    def chunk_concurrent(self, requests: Sequence[ChunkRequest]) -> list[list[Chunk]]: ...
+
+    def select_language_concurrent(
+        self, requests: Sequence[SelectLanguageRequest]
+    ) -> list[Language | None]: ...
+
+    def search_concurrent(self, requests: Sequence[SearchRequest]) -> list[list[SearchResult]]: ...
+
+    def documents(self, document_paths: Sequence[DocumentPath]) -> list[Document]: ...
+
+    def documents_metadata(
+        self, document_paths: Sequence[DocumentPath]
+    ) -> list[JsonSerializable]: ...
+
+    def invoke_tool_concurrent(self, requests: Sequence[InvokeRequest]) -> list[ToolResult]:
+        """Run tools at the same time. A failure is an item of the list, and is never raised."""
+
+    def list_tools(self) -> list[Tool]:
+        """The tools of the skill's namespace."""
+
+    def _completion_stream(
+        self, model: str, prompt: str, params: CompletionParams
+    ) -> CompletionStreamResponse: ...
+
+    def _chat_stream(
+        self, model: str, messages: list[Message], params: ChatParams
+    ) -> ChatStreamResponse: ...
+
+    def complete(
+        self, model: str, prompt: str, params: CompletionParams | None = None
+    ) -> Completion:
+        """Continue `prompt` as it stands, with no chat template."""
+        request = CompletionRequest(model, prompt, params or CompletionParams())
+        return self.complete_concurrent([request])[0]
+
+    def completion_stream(
+        self, model: str, prompt: str, params: CompletionParams | None = None
+    ) -> CompletionStreamResponse:
+        """Like `complete`, but read while the model writes."""
+        return self._completion_stream(model, prompt, params or CompletionParams())
+
+    def chat(
+        self,
+        model: str,
+        messages: list[Message],
+        params: ChatParams | None = None,
+        tools: Sequence[ToolSource] | None = None,
+        max_rounds: int = 10,
+    ) -> ChatResponse:
+        """Answer a conversation.
+
+        `tools` are typed functions, or names from `list_tools`. The model's calls are run, and
+        they and their results are appended to `messages`. After `max_rounds` rounds of calls,
+        the model has to answer.
+        """
+
+        def ask(messages: list[Message], params: ChatParams) -> ChatResponse:
+            return self.chat_concurrent([ChatRequest(model, messages, params)])[0]
+
+        params = params or ChatParams()
+        if not tools:
+            return ask(messages, params)
+        return self._tool_loop(messages, params, tools, max_rounds).run(ask)
+
+    def chat_stream(
+        self,
+        model: str,
+        messages: list[Message],
+        params: ChatParams | None = None,
+        tools: Sequence[ToolSource] | None = None,
+        max_rounds: int = 10,
+    ) -> ChatStreamResponse:
+        """Like `chat`, but read while the model writes. It streams the text of every round."""
+        params = params or ChatParams()
+        if not tools:
+            return self._chat_stream(model, messages, params)
+        loop = self._tool_loop(messages, params, tools, max_rounds)
+        return ChatEvents(loop.stream(lambda *request: self._chat_stream(model, *request)))
+
+    def chat_stream_step(
+        self,
+        model: str,
+        messages: list[Message],
+        params: ChatParams | None = None,
+        tools: list[Tool] | None = None,
+    ) -> ChatStreamResponse:
+        """One reply that may call `tools`. It runs none of them and leaves `messages` alone."""
+        params = params or ChatParams()
+        if tools:
+            params = dataclasses.replace(params, tools=tools)
+        return self._chat_stream(model, messages, params)
+
+    def extract(
+        self,
+        model: str,
+        messages: Sequence[Message],
+        output: type[Output],
+        params: ChatParams | None = None,
+        *,
+        max_attempts: int = 3,
+    ) -> Output:
+        """The model's answer as an instance of `output`.
+
+        If a validator of the class objects, the model is shown the error and asked again.
+        """
+        return extraction.extract(
+            lambda *request: self.chat(model, *request),
+            messages,
+            output,
+            params or ChatParams(),
+            max_attempts,
+        )
+
+    @overload
+    def decide(self, model: str, state: State, questions: Choice[Pick]) -> ChoiceAnswer[Pick]: ...
+    @overload
+    def decide(self, model: str, state: State, questions: YesNo) -> YesNoAnswer: ...
+    @overload
+    def decide(self, model: str, state: State, questions: Score) -> ScoreAnswer: ...
+    @overload
+    def decide(self, model: str, state: State, questions: Mapping[str, Question]) -> Decision: ...
+    def decide(
+        self, model: str, state: State, questions: Question | Mapping[str, Question]
+    ) -> Answer | Decision:
+        """Answer one question about `state`, or several by name, with probabilities."""
+        if isinstance(questions, (Choice, YesNo, Score)):
+            return self.decide(model, state, {"question": questions})["question"]
+        return self.decide_concurrent([DecisionRequest(model, state, questions)])[0]
+
+    def embed(self, model: str, texts: Sequence[str]) -> list[list[float]]:
+        """A vector of length 1 for each text."""
+        if isinstance(texts, str):
+            raise TypeError("embed takes a list of texts: write [text].")
+        return self.embed_concurrent([EmbeddingRequest(model, list(texts))])[0].vectors
+
+    def explain(
+        self, prompt: str, target: str, model: str, granularity: Granularity = Granularity.AUTO
+    ) -> list[TextScore]:
+        """How much each part of `prompt` raises the probability that `target` follows."""
+        return self.explain_concurrent([ExplanationRequest(prompt, target, model, granularity)])[0]
+
+    def chunk(self, text: str, params: ChunkParams) -> list[Chunk]:
+        """Split `text` at the coarsest boundaries that fit."""
+        return self.chunk_concurrent([ChunkRequest(text, params)])[0]
+
+    def select_language(self, text: str, languages: list[Language]) -> Language | None:
+        """Which of `languages` the text is in, or `None` if that is unclear."""
+        return self.select_language_concurrent([SelectLanguageRequest(text, languages)])[0]
+
+    def search(
+        self,
+        index_path: IndexPath,
+        query: str,
+        max_results: int = 1,
+        min_score: float | None = None,
+        filters: list[SearchFilter] | None = None,
+    ) -> list[SearchResult]:
+        """The sections nearest in meaning to `query` that pass every filter, best first."""
+        request = SearchRequest(index_path, query, max_results, min_score, filters or [])
+        return self.search_concurrent([request])[0]
+
+    def document(self, document_path: DocumentPath) -> Document:
+        return self.documents([document_path])[0]
+
+    def document_metadata(self, document_path: DocumentPath) -> JsonSerializable:
+        return self.documents_metadata([document_path])[0]
+
+    def invoke_tool(self, name: str | None = None, /, **arguments: Any) -> ToolOutput:
+        """Run one of the namespace's tools. Raises `ToolError` if it fails."""
+        # The tool's name may come as a keyword, yet a tool may have an argument called `name`.
+        tool = arguments.pop("name", "") if name is None else name
+        result = self.invoke_tool_concurrent([InvokeRequest(tool, arguments)])[0]
+        if isinstance(result, ToolError):
+            raise result
+        return result
+
+    def _list_tool_schemas(self, tools: list[str]) -> list[Tool]:
+        known = {tool.name: tool for tool in self.list_tools()}
+        if missing := [name for name in tools if name not in known]:
+            raise ValueError(
+                f"This namespace has no tool called {', '.join(missing)} "
+                f"(it has: {', '.join(known) or 'none'})."
+            )
+        return [known[name] for name in tools]
+
+    def _tool_loop(
+        self,
+        messages: list[Message],
+        params: ChatParams,
+        tools: Sequence[ToolSource],
+        max_rounds: int,
+    ) -> ToolLoop:
+        resolve, invoke = self._list_tool_schemas, self.invoke_tool_concurrent
+        return ToolLoop(messages, params, tools, max_rounds, resolve, invoke)

@@ -1,0 +1,167 @@
+"""Values to and from JSON. Field names are the wire's names; only the exceptions are written."""
+
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any, TypeVar, get_args
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_json
+
+from ..document_index import (
+    FilterCondition,
+    MetadataFilter,
+    SearchFilter,
+    SearchRequest,
+    With,
+    WithOneOf,
+    Without,
+)
+from ..errors import CsiError
+from ..extraction import describe
+from ..inference.tool import InvokeRequest, Tool
+from ..inference.types import (
+    ChatRequest,
+    ChatResponse,
+    CompletionRequest,
+    Grammar,
+    JsonSchema,
+    NamedToolChoice,
+    Regex,
+    ToolCall,
+)
+
+Json = Any
+Value = TypeVar("Value")
+
+
+class WireError(CsiError):
+    """The JSON does not have the shape of the value that it stands for."""
+
+
+def dumps(value: Json) -> str:
+    """Strict JSON text: NaN and the infinities become null."""
+    return to_json(value, inf_nan_mode="null").decode()
+
+
+def encode(value: object) -> Json:
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    if isinstance(value, (list, tuple)):
+        return [encode(item) for item in value]
+    if special := _ENCODERS.get(type(value)):
+        return special(value)
+    return fields(value) if dataclasses.is_dataclass(value) else value
+
+
+def fields(value: Any) -> dict[str, Json]:
+    return {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+
+
+def decode(kind: type[Value], data: Json) -> Value:
+    try:
+        if prepare := _PREPARERS.get(kind):
+            data = prepare(data)
+        value: Value = adapter(kind).validate_python(data)
+    except ValidationError as error:
+        raise WireError(f"Invalid {kind.__name__}: {describe(error)}") from None
+    except KeyError as error:
+        raise WireError(f"Invalid {kind.__name__}: {error} is missing or unknown") from None
+    except (AttributeError, TypeError, ValueError) as error:
+        raise WireError(f"Invalid {kind.__name__}: a part has the wrong shape ({error})") from None
+    return value
+
+
+adapter: Callable[[type], TypeAdapter[Any]] = functools.cache(TypeAdapter)
+
+
+def _snake(kind: type) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", kind.__name__).lower()
+
+
+_FILTERS = {_snake(kind): kind for kind in get_args(SearchFilter)}
+_CONDITIONS = {_snake(kind): kind for kind in get_args(FilterCondition)}
+
+
+def _encode_filter(value: SearchFilter) -> Json:
+    return {_snake(type(value)): encode(value.value)}
+
+
+def _encode_condition(value: MetadataFilter) -> Json:
+    condition = {_snake(type(value.condition)): encode(value.condition.value)}
+    return {"metadata": {"field": value.field, **condition}}
+
+
+_ENCODERS: dict[type, Callable[[Any], Json]] = {
+    bytes: list,
+    datetime: datetime.isoformat,
+    Tool: lambda tool: {
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": tool.input_schema,
+        "strict": tool.strict,
+    },
+    ToolCall: lambda call: {**fields(call), "arguments": dumps(call.arguments)},
+    NamedToolChoice: lambda choice: {"named": choice.name},
+    JsonSchema: lambda shape: {"json_schema": fields(shape)},
+    Regex: lambda shape: {"regex": shape.pattern},
+    Grammar: lambda shape: {"grammar": shape.grammar},
+    InvokeRequest: lambda request: {
+        "name": request.name,
+        "arguments": [{"name": name, "value": value} for name, value in request.arguments.items()],
+    },
+    With: _encode_filter,
+    WithOneOf: _encode_filter,
+    Without: _encode_filter,
+    MetadataFilter: _encode_condition,
+}
+
+
+def _message(data: Json) -> Json:
+    calls = data.get("tool_calls")
+    return {"content": None, **data, "tool_calls": calls and [_call(call) for call in calls]}
+
+
+def _call(data: Json) -> Json:
+    given = data["arguments"]
+    return {**data, "arguments": json.loads(given or "{}") if isinstance(given, str) else given}
+
+
+def _params(data: Json) -> Json:
+    """Unwrap what the wire tags. The untagged spellings are accepted as they are."""
+    params = dict(data.get("params") or {})
+    match params.get("tool_choice"):
+        case {"named": name}:
+            params["tool_choice"] = NamedToolChoice(name)
+    match params.get("response_format"):
+        case {"json_schema": shape}:
+            params["response_format"] = adapter(JsonSchema).validate_python(shape)
+        case {"regex": pattern}:
+            params["response_format"] = Regex(pattern)
+    return {**data, "params": params}
+
+
+def _filter(data: Json) -> Json:
+    ((kind, conditions),) = data.items()
+    return _FILTERS[kind]([_condition(**condition["metadata"]) for condition in conditions])
+
+
+def _condition(field: str, **given: Json) -> MetadataFilter:
+    ((kind, value),) = given.items()
+    return MetadataFilter(field, _CONDITIONS[kind](value))
+
+
+def _invocation(data: Mapping[str, Json]) -> Json:
+    return {**data, "arguments": {given["name"]: given["value"] for given in data["arguments"]}}
+
+
+_PREPARERS: dict[type, Callable[[Json], Json]] = {
+    CompletionRequest: _params,
+    ChatRequest: lambda data: {**_params(data), "messages": list(map(_message, data["messages"]))},
+    ChatResponse: lambda data: {**data, "message": _message(data["message"])},
+    SearchRequest: lambda data: {**data, "filters": list(map(_filter, data.get("filters") or []))},
+    InvokeRequest: _invocation,
+}
