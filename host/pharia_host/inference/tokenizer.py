@@ -1,0 +1,163 @@
+"""A checkpoint's tokenizer, without transformers and so without torch."""
+
+import json
+import re
+import secrets
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from ..errors import InvalidRequest, Unavailable
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """Text to ids, and each id to its true bytes.
+
+    A *marker* is a special or added token. Its spelling becomes that token in `encode`, but stays
+    text in `encode_plain` and wherever it went through `quote`. Encoding blocks, without the GIL.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        file = folder / "tokenizer.json"
+        if not file.is_file():
+            raise Unavailable(
+                f"{folder} has no tokenizer.json. Write one with transformers: "
+                "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
+            )
+        config = read_config(folder, "tokenizer_config.json")
+        self.raw = tokenizers.Tokenizer.from_file(str(file))
+        self.raw.no_truncation()
+        self.raw.no_padding()
+        self._added = self.raw.get_added_tokens_decoder()
+        # Some vocabularies add runs of whitespace, which are ordinary text.
+        self.markers = {t.content: id for id, t in self._added.items() if t.content.strip()}
+        self.named = _named_tokens(read_config(folder, "special_tokens_map.json") | config)
+        self.special = frozenset(id for id, token in self._added.items() if token.special)
+        self.stop_tokens = self._read_stop_tokens(folder)
+
+        decoder = self.raw.decoder.__getstate__().decode() if self.raw.decoder else ""
+        self._byte_of = _byte_alphabet() if '"ByteLevel"' in decoder else None
+        self.pads_first_word = '"Strip"' in decoder or (
+            '"Metaspace"' in decoder and '"never"' not in decoder
+        )
+        self._quote = secrets.token_hex(8)
+        spellings = "|".join(map(re.escape, sorted(self.markers, key=len, reverse=True)))
+        self._spelling = re.compile(spellings or "(?!)")
+
+    def encode(self, text: str, *, framed: bool = False) -> list[int]:
+        """`framed` adds what the model expects around a bare text, such as its BOS token."""
+        if self._quote in text:
+            return self._encode_quoted(text)
+        bos = self.named.get("bos_token")
+        return _ids(self.raw, text, framed and not (bos and text.startswith(bos)))
+
+    def encode_plain(self, text: str) -> list[int]:
+        return self.encode(self.quote(text))
+
+    def quote(self, text: str) -> str:
+        """Flag the markers in `text`, so that they stay text in any prompt made from it."""
+        return self._spelling.sub(lambda found: self._quote + found[0], text)
+
+    def token_bytes(self, token: int) -> bytes:
+        """Empty for the ids with which a model pads its vocabulary."""
+        if token in self._added:
+            return self._added[token].content.encode()
+        piece: str = self.raw.id_to_token(token) or ""
+        if self._byte_of is not None:
+            return b"".join(self._byte_of.get(char) or char.encode() for char in piece)
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("▁", " ").encode()
+
+    def _encode_quoted(self, text: str) -> list[int]:
+        """Swap the real markers for secret names, under which alone `_renamed` knows them."""
+        renamed, true_ids = self._renamed
+        swapped = re.sub(
+            f"({self._quote})?({self._spelling.pattern})",
+            lambda found: found[2] if found[1] else self._secret_name(self.markers[found[2]]),
+            text,
+        )
+        ids: list[int] = []
+        for id in _ids(renamed, swapped.replace(self._quote, ""), False):
+            if id in true_ids:
+                ids.append(true_ids[id])
+            elif id in self._added and self._added[id].content in self.markers:
+                # A sentencepiece model lists its markers among the ordinary pieces too.
+                pieces = map(renamed.model.tokenize, self._added[id].content)
+                ids += [token.id for piece in pieces for token in piece]
+            else:
+                ids.append(id)
+        return ids
+
+    @cached_property
+    def _renamed(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        """The same model under other added tokens, and the true id of each of those."""
+        renamed = tokenizers.Tokenizer(self.raw.model)
+        if self.raw.normalizer:
+            renamed.normalizer = self.raw.normalizer
+        if self.raw.pre_tokenizer:
+            renamed.pre_tokenizer = self.raw.pre_tokenizer
+        names = {
+            id: self._secret_name(id) if token.content in self.markers else token.content
+            for id, token in self._added.items()
+        }
+        renamed.add_tokens(
+            [
+                tokenizers.AddedToken(names[id], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+                for id, t in self._added.items()
+            ]
+        )
+        return renamed, {renamed.token_to_id(name): id for id, name in names.items()}
+
+    def _secret_name(self, token: int) -> str:
+        return f"<{self._quote[::-1]}:{token}>"
+
+    def _read_stop_tokens(self, folder: Path) -> frozenset[int]:
+        model = read_config(folder, "config.json")
+        listed = read_config(folder, "generation_config.json").get("eos_token_id")
+        if listed is None:
+            listed = (model.get("text_config") or {}).get("eos_token_id", model.get("eos_token_id"))
+        ids = listed if isinstance(listed, list) else [listed]
+        ids.append(self.raw.token_to_id(self.named.get("eos_token", "")))
+        return frozenset(id for id in ids if isinstance(id, int) and id >= 0)
+
+
+def read_config(folder: Path, name: str) -> dict[str, Any]:
+    """One of a checkpoint's JSON files; empty if it has none of that name."""
+    try:
+        return dict(json.loads((folder / name).read_bytes()))
+    except FileNotFoundError:
+        return {}
+    except (ValueError, TypeError) as error:
+        raise Unavailable(f"{folder / name} is no JSON object: {error}") from error
+
+
+def _ids(tokenizer: tokenizers.Tokenizer, text: str, framed: bool) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(
+            f"The text holds half of a surrogate pair ({text[error.start]!a}), which is no "
+            "character. Remove it, or send the whole pair."
+        ) from error
+    # Only the batch form releases the GIL.
+    return list(tokenizer.encode_batch_fast([text], add_special_tokens=framed)[0].ids)
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """`bos_token`, `eos_token` and the like, which chat templates use."""
+    named = {key: value for key, value in config.items() if key.endswith("_token")}
+    spelled = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
+    return {key: value for key, value in spelled.items() if isinstance(value, str)}
+
+
+def _byte_alphabet() -> dict[str, bytes]:
+    """Byte-level BPE spells a visible Latin-1 byte as itself, and the rest from U+0100 on."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    hidden = [byte for byte in range(0x100) if byte not in visible]
+    letters = {byte: byte for byte in visible} | dict(enumerate(hidden, 0x100))
+    return {chr(letter): bytes([byte]) for letter, byte in letters.items()}
