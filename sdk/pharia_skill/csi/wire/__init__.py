@@ -7,6 +7,7 @@ never renamed or removed.
 from .client import JsonCsi
 from .events import STREAMS, Stream
 from .operations import OPERATIONS, Operation
+from .server import serve_call, serve_stream
 from .values import Json, WireError, decode, dumps, encode
 
 __all__ = [
@@ -20,4 +21,6 @@ __all__ = [
     "decode",
     "dumps",
     "encode",
+    "serve_call",
+    "serve_stream",
 ]

@@ -1,0 +1,1 @@
+"""Run a skill in your own interpreter, against a running host."""

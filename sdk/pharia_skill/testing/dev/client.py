@@ -1,0 +1,91 @@
+"""The HTTP side of `DevCsi`."""
+
+import json
+import os
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import httpx
+from dotenv import dotenv_values, find_dotenv
+from opentelemetry.propagate import inject
+
+from ...csi import CsiError, wire
+
+DEFAULT_ADDRESS = "http://127.0.0.1:8081"
+
+
+class Event(NamedTuple):
+    event: str
+    data: dict[str, Any]
+
+
+class CsiClient(Protocol):
+    def run(self, function: str, data: Any) -> Any: ...
+
+    def stream(self, function: str, data: Any) -> Generator[Event, None, None]: ...
+
+
+class Client(CsiClient):
+    """Reads `PHARIA_KERNEL_ADDRESS` and `PHARIA_AI_TOKEN` from the environment or from `.env`."""
+
+    def __init__(self) -> None:
+        variables = {**dotenv_values(find_dotenv(usecwd=True)), **os.environ}
+        address = variables.get("PHARIA_KERNEL_ADDRESS") or DEFAULT_ADDRESS
+        self.address = (address if "://" in address else f"http://{address}").rstrip("/")
+        token = variables.get("PHARIA_AI_TOKEN")
+        self._http = httpx.Client(
+            headers={"Authorization": f"Bearer {token}"} if token else {},
+            # A reply may take as long as the model needs.
+            timeout=httpx.Timeout(None, connect=10),
+            # A proxy in the environment cannot reach this machine's loopback.
+            mounts={"all://127.0.0.1": None, "all://localhost": None},
+            # Nobody closes a `DevCsi`, so it keeps no socket open.
+            limits=httpx.Limits(max_keepalive_connections=0),
+        )
+
+    def run(self, function: str, data: Any) -> Any:
+        with self._post(function, data) as response:
+            return json.loads(response.read())
+
+    def stream(self, function: str, data: Any) -> Generator[Event, None, None]:
+        with self._post(function, data) as response:
+            for event in _events(response.iter_bytes()):
+                if event.event == "error":
+                    raise StreamError(event.data["message"])
+                yield event
+
+    @contextmanager
+    def _post(self, function: str, data: Any) -> Iterator[httpx.Response]:
+        headers = {"Content-Type": "application/json"}
+        inject(headers)
+        url = f"{self.address}/csi/v2/{function}"
+        try:
+            with self._http.stream("POST", url, content=wire.dumps(data), headers=headers) as reply:
+                if reply.status_code >= 300:
+                    cause = reply.read().decode(errors="replace")
+                    raise CsiError(f"{reply.status_code} {reply.reason_phrase}: {cause}")
+                yield reply
+        except httpx.ConnectError as error:
+            raise CsiError(
+                f"No host answers at {self.address} ({error}). Start one with `pharia-host run`, "
+                "or set PHARIA_KERNEL_ADDRESS."
+            ) from None
+        except httpx.TransportError as error:
+            raise CsiError(f"The connection to {self.address} failed: {error}") from None
+
+
+class StreamError(CsiError, ValueError):
+    """Also a `ValueError`, which is what tests written for Pharia's SDK expect."""
+
+
+def _events(chunks: Iterator[bytes]) -> Iterator[Event]:
+    # Split as bytes: `iter_lines` would also break at the U+2028 that a model may write.
+    pending, name = b"", ""
+    for chunk in chunks:
+        *lines, pending = (pending + chunk).split(b"\n")
+        for line in lines:
+            if line.startswith(b"event:"):
+                name = line.removeprefix(b"event:").strip().decode()
+            elif line.startswith(b"data:"):
+                yield Event(name, json.loads(line.removeprefix(b"data:")))

@@ -1,0 +1,170 @@
+"""A CSI whose model says what the test tells it to."""
+
+import copy
+import json
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from ..csi import (
+    Answer,
+    ChatParams,
+    ChatRequest,
+    ChatResponse,
+    ChatStreamResponse,
+    Choice,
+    Completion,
+    CompletionParams,
+    CompletionRequest,
+    CompletionStreamResponse,
+    Decision,
+    DecisionRequest,
+    FinishReason,
+    InvokeRequest,
+    Message,
+    Question,
+    SearchRequest,
+    SearchResult,
+    TokenUsage,
+    Tool,
+    ToolCall,
+    ToolError,
+    ToolResult,
+)
+from ..csi.functions import FunctionTool
+from ..csi.inference import (
+    ChatEvent,
+    CompletionAppend,
+    CompletionEvent,
+    MessageAppend,
+    MessageBegin,
+    Reasoning,
+    ToolCallChunk,
+    ToolCallEvent,
+)
+from ..csi.inference.assembly import join_chat, join_completion
+from ..csi.inference.streams import ChatEvents, CompletionEvents
+from .stub import StubCsi
+
+Piece = str | BaseModel | Reasoning | ToolCall | FinishReason | Exception
+Reply = Piece | Sequence[Piece] | Mapping[str, Any]
+
+
+class ScriptedCsi(StubCsi):
+    """Gives each chat, completion or decision the next of `replies`, and keeps the `requests`.
+
+    A reply is text, a pydantic model (sent as JSON), a `ToolCall`, or an exception to raise. A
+    list of those, with `Reasoning` and a `FinishReason` if need be, is one reply streamed in
+    pieces. A decision's reply maps each question's name to its pick, or to a probability for each
+    pick. `tools` stand in for the namespace's, and `hits` are what every search finds.
+    """
+
+    def __init__(
+        self,
+        *replies: Reply,
+        tools: Sequence[Callable[..., object]] = (),
+        hits: Sequence[SearchResult] = (),
+    ) -> None:
+        self.replies = deque(replies)
+        self.requests: list[Any] = []
+        self._tools = {function.tool.name: function for function in map(FunctionTool, tools)}
+        self._hits = list(hits)
+
+    def complete_concurrent(self, requests: Sequence[CompletionRequest]) -> list[Completion]:
+        return [join_completion(_completion(self._take(request))) for request in requests]
+
+    def _completion_stream(
+        self, model: str, prompt: str, params: CompletionParams
+    ) -> CompletionStreamResponse:
+        return CompletionEvents(_completion(self._take(CompletionRequest(model, prompt, params))))
+
+    def chat_concurrent(self, requests: Sequence[ChatRequest]) -> list[ChatResponse]:
+        return [join_chat(_chat(self._take(request))) for request in requests]
+
+    def _chat_stream(
+        self, model: str, messages: list[Message], params: ChatParams
+    ) -> ChatStreamResponse:
+        return ChatEvents(_chat(self._take(ChatRequest(model, messages, params))))
+
+    def decide_concurrent(self, requests: Sequence[DecisionRequest]) -> list[Decision]:
+        return [_decision(request.questions, self._take(request)) for request in requests]
+
+    def search_concurrent(self, requests: Sequence[SearchRequest]) -> list[list[SearchResult]]:
+        self.requests += copy.deepcopy(list(requests))
+        return [self._hits[: request.max_results] for request in requests]
+
+    def list_tools(self) -> list[Tool]:
+        return [function.tool for function in self._tools.values()]
+
+    def invoke_tool_concurrent(self, requests: Sequence[InvokeRequest]) -> list[ToolResult]:
+        self.requests += copy.deepcopy(list(requests))
+        return [
+            self._tools[request.name](request.arguments)
+            if request.name in self._tools
+            else ToolError(f"There is no tool called '{request.name}'.")
+            for request in requests
+        ]
+
+    def _take(self, request: object) -> Reply:
+        # A copy, since skills go on to change the lists that they passed.
+        self.requests.append(copy.deepcopy(request))
+        if not self.replies:
+            raise AssertionError(f"ScriptedCsi has no reply left for {request}")
+        reply = self.replies.popleft()
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+
+def _chat(reply: Reply) -> Iterator[ChatEvent]:
+    pieces = reply if isinstance(reply, (list, tuple)) else [reply]
+    reason, calls = None, 0
+    yield MessageBegin("assistant")
+    for piece in pieces:
+        match piece:
+            case FinishReason():
+                reason = piece
+            case str():
+                yield MessageAppend(piece)
+            case BaseModel():
+                yield MessageAppend(piece.model_dump_json(by_alias=True))
+            case Reasoning():
+                yield piece
+            case ToolCall():
+                arguments = json.dumps(piece.arguments)
+                yield ToolCallEvent([ToolCallChunk(calls, piece.id, piece.name, arguments)])
+                calls += 1
+            case Exception():
+                raise piece
+            case _:
+                raise AssertionError(f"The skill asked for text, but the script has {piece!r}.")
+    yield reason or (FinishReason.TOOL_CALLS if calls else FinishReason.STOP)
+    yield TokenUsage(0, len(pieces))
+
+
+def _completion(reply: Reply) -> Iterator[CompletionEvent]:
+    for event in _chat(reply):
+        if isinstance(event, MessageAppend):
+            yield CompletionAppend(event.content)
+        elif isinstance(event, (FinishReason, TokenUsage)):
+            yield event
+
+
+def _decision(questions: Mapping[str, Question], reply: Any) -> Decision:
+    if len(questions) == 1 and not (isinstance(reply, Mapping) and reply.keys() == set(questions)):
+        reply = dict.fromkeys(questions, reply)
+    if not isinstance(reply, Mapping) or reply.keys() != set(questions):
+        raise AssertionError(f"The skill asked {list(questions)}, but the script has {reply!r}.")
+    answers = {name: _answer(question, reply[name]) for name, question in questions.items()}
+    return Decision(answers, TokenUsage(0, 0))
+
+
+def _answer(question: Question, scripted: Any) -> Answer:
+    # False and True equal 0 and 1, so the levels of a score serve for yes and no too.
+    picks = question.picks if isinstance(question, Choice) else range(len(question.criteria))
+    odds = scripted if isinstance(scripted, Mapping) else {scripted: 1.0}
+    if unknown := [pick for pick in odds if pick not in picks]:
+        raise AssertionError(f"The script picks {unknown}, which {question} does not offer.")
+    return question.answer([odds.get(pick, 0.0) for pick in picks])

@@ -1,0 +1,130 @@
+"""A CSI that needs no model."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+
+from ..csi import (
+    ChatParams,
+    ChatRequest,
+    ChatResponse,
+    ChatStreamResponse,
+    Chunk,
+    ChunkRequest,
+    Completion,
+    CompletionParams,
+    CompletionRequest,
+    CompletionStreamResponse,
+    Csi,
+    Cursor,
+    Decision,
+    DecisionRequest,
+    Document,
+    DocumentPath,
+    EmbeddingRequest,
+    Embeddings,
+    ExplanationRequest,
+    FinishReason,
+    InvokeRequest,
+    JsonSerializable,
+    Language,
+    Message,
+    SearchRequest,
+    SearchResult,
+    SelectLanguageRequest,
+    Text,
+    TextScore,
+    TokenUsage,
+    Tool,
+    ToolOutput,
+    ToolResult,
+)
+from ..csi.inference import CompletionAppend, MessageAppend, MessageBegin
+from ..csi.inference.streams import ChatEvents, CompletionEvents
+
+
+class StubCsi(Csi):
+    """Echoes what it is given, and counts characters as tokens. Override what a test cares for."""
+
+    def complete_concurrent(self, requests: Sequence[CompletionRequest]) -> list[Completion]:
+        return [Completion(r.prompt, FinishReason.STOP, [], _echoed(r.prompt)) for r in requests]
+
+    def _completion_stream(
+        self, model: str, prompt: str, params: CompletionParams
+    ) -> CompletionStreamResponse:
+        appends = [CompletionAppend(character) for character in prompt]
+        return CompletionEvents([*appends, FinishReason.STOP, _echoed(prompt)])
+
+    def chat_concurrent(self, requests: Sequence[ChatRequest]) -> list[ChatResponse]:
+        texts = [(r.messages[-1].content or "") if r.messages else "" for r in requests]
+        return [
+            ChatResponse(Message.assistant(text), FinishReason.STOP, [], _echoed(text))
+            for text in texts
+        ]
+
+    def _chat_stream(
+        self, model: str, messages: list[Message], params: ChatParams
+    ) -> ChatStreamResponse:
+        texts = [message.content or "" for message in messages]
+        appends = [MessageAppend(text) for text in texts]
+        usage = _echoed("".join(texts))
+        return ChatEvents([MessageBegin("assistant"), *appends, FinishReason.STOP, usage])
+
+    def explain_concurrent(self, requests: Sequence[ExplanationRequest]) -> list[list[TextScore]]:
+        return [[] for _ in requests]
+
+    def embed_concurrent(self, requests: Sequence[EmbeddingRequest]) -> list[Embeddings]:
+        """Equal texts get equal vectors, which mean nothing else."""
+        return [
+            Embeddings(list(map(_vector, r.texts)), TokenUsage(sum(map(len, r.texts)), 0))
+            for r in requests
+        ]
+
+    def decide_concurrent(self, requests: Sequence[DecisionRequest]) -> list[Decision]:
+        """Every option is as likely as the next, so the first is picked."""
+        return [
+            Decision(
+                {
+                    name: asked.answer([1 / len(asked.criteria)] * len(asked.criteria))
+                    for name, asked in request.questions.items()
+                },
+                TokenUsage(len(str(request.state)), 0),
+            )
+            for request in requests
+        ]
+
+    def chunk_concurrent(self, requests: Sequence[ChunkRequest]) -> list[list[Chunk]]:
+        return [[Chunk(request.text, 0)] for request in requests]
+
+    def select_language_concurrent(
+        self, requests: Sequence[SelectLanguageRequest]
+    ) -> list[Language | None]:
+        return [next(iter(request.languages), None) for request in requests]
+
+    def search_concurrent(self, requests: Sequence[SearchRequest]) -> list[list[SearchResult]]:
+        path = DocumentPath("dummy-namespace", "dummy-collection", "dummy-name")
+        return [
+            [SearchResult(path, "dummy-content", 1.0, Cursor(0, 0), Cursor(0, 0))] for _ in requests
+        ]
+
+    def documents(self, document_paths: Sequence[DocumentPath]) -> list[Document]:
+        return [Document(path, [Text("dummy-content")], None) for path in document_paths]
+
+    def documents_metadata(self, document_paths: Sequence[DocumentPath]) -> list[JsonSerializable]:
+        return [{} for _ in document_paths]
+
+    def invoke_tool_concurrent(self, requests: Sequence[InvokeRequest]) -> list[ToolResult]:
+        return [ToolOutput([]) for _ in requests]
+
+    def list_tools(self) -> list[Tool]:
+        return []
+
+
+def _echoed(text: str) -> TokenUsage:
+    return TokenUsage(len(text), len(text))
+
+
+def _vector(text: str) -> list[float]:
+    values = [byte - 127.5 for byte in hashlib.sha256(text.encode()).digest()]
+    length = math.hypot(*values)
+    return [value / length for value in values]
