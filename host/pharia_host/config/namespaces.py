@@ -1,12 +1,147 @@
-"""`[namespaces.NAME]`: a team's skills and tools."""
+"""`[namespaces.NAME]`: a team's skills and tools, and the file in which a team lists them."""
 
+import re
+from collections import Counter
 from pathlib import Path
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, SecretStr, field_validator, model_validator
 
 from .section import Section
-from .tools import McpServer
+from .tools import McpServer, NativeTool
+
+
+def _matching(pattern: str, advice: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(advice)
+        return text
+
+    return AfterValidator(check)
+
+
+NamespaceName = Annotated[
+    str,
+    _matching(
+        r"(?=.{1,64}$)[a-z0-9]+(-[a-z0-9]+)*",
+        "a namespace's name has up to 64 lower-case letters, digits and inner hyphens",
+    ),
+]
+SkillName = Annotated[
+    str, _matching(r"\w[\w.-]{0,127}", "a skill's name has letters, digits, '_', '-' and '.'")
+]
+Tag = Annotated[
+    str,
+    _matching(
+        r"(?a)\w[\w.-]{0,127}",
+        "a tag has letters, digits, '_', '-' and '.' (to pin a digest, use the key `digest`)",
+    ),
+]
+Digest = Annotated[
+    str, _matching(r"sha256:[0-9a-f]{64}", "write `sha256:` and 64 lower-case hex digits")
+]
+
+
+class SkillEntry(Section):
+    """An item of `skills`: a component in the namespace's registry, or a code-free chat skill."""
+
+    name: SkillName
+    type: Literal["programmable", "chat"] = "programmable"
+    tag: Tag = "latest"
+    digest: Digest | None = None
+    """Wins over `tag`."""
+    model: str | None = None
+    system_prompt: str | None = None
+    version: str | int | None = None
+    """A label for the team's own use."""
+
+    @model_validator(mode="after")
+    def _fits_its_type(self) -> Self:
+        chat_keys = (self.model, self.system_prompt)
+        if self.type == "chat" and None in chat_keys:
+            raise ValueError("a chat skill needs `model` and `system-prompt`")
+        if self.type != "chat" and chat_keys != (None, None):
+            raise ValueError('`model` and `system-prompt` need `type = "chat"`')
+        return self
+
+
+def _distinct(skills: list[SkillEntry]) -> list[SkillEntry]:
+    for name, count in Counter(skill.name for skill in skills).items():
+        if count > 1:
+            raise ValueError(f"'{name}' is listed {count} times")
+    return skills
+
+
+Skills = Annotated[list[SkillEntry], AfterValidator(_distinct)]
+
+
+class NamespaceFile(Section):
+    """What a team writes in the file at `config-url`. It can start no command."""
+
+    skills: Skills
+    mcp_servers: list[str] = []
+    native_tools: list[NativeTool] = []
+
+    @field_validator("mcp_servers", mode="before")
+    @classmethod
+    def _addresses_alone(cls, given: object) -> object:
+        if isinstance(given, list) and not all(isinstance(item, str) for item in given):
+            raise ValueError("list URLs alone; commands and headers are the operator's to set")
+        return given
 
 
 class NamespaceSettings(Section):
+    """Skills come from `directory`, or are listed in `skills` or in the file at `config-url`."""
+
     directory: Path | None = None
+    skills: Skills | None = None
+    config_url: str | None = None
+    config_access_token: SecretStr | None = None
+
+    path: Path | None = None
+    """A folder of `NAME.wasm` files that stands in for a registry."""
+    registry: str | None = None
+    base_repository: str = ""
+    registry_user: str | None = None
+    registry_password: SecretStr | None = None
+    registry_plain_http: bool = False
+
     mcp_servers: list[McpServer] = []
-    native_tools: list[str] = []
+    allowed_mcp_servers: list[str] = []
+    """The addresses that the file at `config-url` may name."""
+    native_tools: list[NativeTool] = []
+    models: list[str] | None = None
+    document_namespaces: list[str] | None = None
+
+    @field_validator("config_url")
+    @classmethod
+    def _readable(cls, url: str | None) -> str | None:
+        if url is not None and urlsplit(url).scheme not in ("http", "https", "file"):
+            raise ValueError("write a URL that starts with https://, http:// or file://")
+        return url
+
+    @field_validator("registry")
+    @classmethod
+    def _host_alone(cls, registry: str | None) -> str | None:
+        if registry is not None and not re.fullmatch(r"[\w.\[\]:-]+(/[\w./-]*)?", registry):
+            raise ValueError('write a host such as "ghcr.io", with no scheme or credentials')
+        return registry
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        forms = self._given("directory", "skills", "config_url")
+        registries = self._given("path", "registry")
+        for rivals in (forms, registries):
+            if len(rivals) > 1:
+                raise ValueError(f"{' and '.join(rivals)} exclude each other; keep one")
+        if registries and self.skills is None and self.config_url is None:
+            raise ValueError(f"{registries[0]} needs `skills` or `config-url` to name the skills")
+        if not registries and any(skill.type != "chat" for skill in self.skills or []):
+            raise ValueError("`skills` needs `registry` or `path` to find the components")
+        if len(self._given("registry_user", "registry_password")) == 1:
+            raise ValueError("give both `registry-user` and `registry-password`, or neither")
+        return self
+
+    def _given(self, *names: str) -> list[str]:
+        return [f"`{name.replace('_', '-')}`" for name in names if getattr(self, name) is not None]

@@ -1,0 +1,34 @@
+"""What the catalog asks of each kind of namespace."""
+
+from collections.abc import Iterable
+from typing import Literal, Protocol
+
+from ..sandbox.skill import Skill
+from .slot import UnknownSkill
+
+SkillType = Literal["chat", "programmable"]
+
+
+class Namespace(Protocol):
+    async def start(self) -> None:
+        """Load the skills that are there. A fault is logged, and raised to those who call."""
+
+    async def refresh(self) -> None:
+        """Look for changes, and wait until they are swapped in or have failed."""
+
+    async def get(self, name: str) -> Skill: ...
+
+    def listing(self) -> dict[str, SkillType]: ...
+
+    def evict(self, name: str) -> bool: ...
+
+
+def unknown_skill(
+    namespace: str, name: str, known: Iterable[str], advice: str = ""
+) -> UnknownSkill:
+    names = sorted(known)
+    shown = ", ".join(names[:20]) + (", ..." if names[20:] else "")
+    return UnknownSkill(
+        f"There is no skill '{name}' in the namespace '{namespace}' "
+        f"(it has: {shown or 'none'}). {advice}".rstrip()
+    )

@@ -1,0 +1,99 @@
+"""A call's events, on their way from the skill's thread to the reader on the loop."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import AsyncIterator
+from typing import Any
+
+from ..config.limits import Limits
+from ..csi.call import Call
+from ..errors import InvalidRequest
+from ..json_text import parse_json
+from ..sandbox.skill import OutputItem, SkillAborted, SkillMisbehaved
+
+Event = tuple[str, dict[str, Any]]
+
+# Counted for each unread event, so that empty ones fill the outbox too.
+_EVENT_OVERHEAD = 32
+
+
+class Outbox:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._loop = asyncio.get_running_loop()
+        self._events: deque[tuple[Event, int] | None] = deque()
+        self._arrived = asyncio.Event()
+        self._room = threading.Condition()
+        self._unread = self._written = 0
+        self._in_message = False
+
+    def write(self, item: OutputItem, call: Call) -> None:
+        """Called on the skill's thread, which waits while too much is unread."""
+        self._check_order(item)
+        size = len(item.text.encode())
+        self._written += size
+        if self._written > self._limits.skill_output:
+            raise SkillAborted(f"The output is over {self._limits.describe('skill_output')}.")
+        event = self._event(item)
+        with self._room:
+            while self._unread >= self._limits.unread_output:
+                self._room.wait(0.05)
+                call.check()
+            self._unread += size + _EVENT_OVERHEAD
+            self._events.append((event, size + _EVENT_OVERHEAD))
+            if len(self._events) == 1:
+                self._loop.call_soon_threadsafe(self._arrived.set)
+
+    def post(self, name: str, data: dict[str, Any]) -> None:
+        """Add an event of the host's own. Called on the loop."""
+        self._events.append(((name, data), 0))
+        self._arrived.set()
+
+    def close(self) -> None:
+        self._events.append(None)
+        self._arrived.set()
+
+    async def __aiter__(self) -> AsyncIterator[Event]:
+        while True:
+            await self._arrived.wait()
+            self._arrived.clear()
+            for _ in range(len(self._events)):
+                with self._room:
+                    entry = self._events.popleft()
+                    if entry is None:
+                        return
+                    self._unread -= entry[1]
+                    self._room.notify()
+                    more = bool(self._events)
+                yield entry[0]
+                if more:
+                    self._arrived.set()
+            # A writer that keeps pace with the reader must not keep the loop to itself.
+            await asyncio.sleep(0)
+
+    def _check_order(self, item: OutputItem) -> None:
+        if item.kind == "begin" and self._in_message:
+            raise SkillMisbehaved("The skill began a message before it ended the last one.")
+        if item.kind != "begin" and not self._in_message:
+            raise SkillMisbehaved(f"The skill wrote '{item.kind}' before it began a message.")
+        self._in_message = item.kind != "end"
+
+    def _event(self, item: OutputItem) -> Event:
+        match item.kind:
+            case "begin":
+                return "message", {"type": "begin"}
+            case "append":
+                return "message", {"type": "append", "text": item.text}
+            case "reasoning":
+                return "reasoning", {"type": "reasoning", "text": item.text}
+            case "end":
+                payload = parse_output(item.text.encode() or b"null", self._limits)
+                return "message", {"type": "end", "payload": payload}
+
+
+def parse_output(text: bytes, limits: Limits) -> Any:
+    try:
+        return parse_json(text, limits, "The skill's output")
+    except InvalidRequest as error:
+        raise SkillMisbehaved(str(error)) from None

@@ -1,0 +1,59 @@
+"""One state of a skill's bytes, wherever they are."""
+
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+
+class Version(Protocol):
+    """Versions are equal if they hold the same skill. `str` names one in the log."""
+
+    @property
+    def draft(self) -> bool:
+        """Whether this is Python source rather than a component."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def durable(self) -> bool:
+        """Whether `fetch` still gives these bytes after a newer version has come."""
+
+    async def fetch(self) -> Path: ...
+
+    def keep(self) -> None:
+        """Take note that this version loaded, and is now the one to fall back on."""
+
+
+# Source is small, but it runs in an instance of the generic component.
+_DRAFT_SIZE = 20 << 20
+
+
+@dataclass(frozen=True)
+class FileVersion:
+    path: Path
+    modified: int
+    size: int = _DRAFT_SIZE
+    inode: int = 0
+    draft: bool = False
+    durable = False
+
+    async def fetch(self) -> Path:
+        return self.path
+
+    def keep(self) -> None:
+        pass
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+def component_file(path: Path) -> FileVersion | None:
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    if not stat.S_ISREG(found.st_mode):
+        return None
+    return FileVersion(path, found.st_mtime_ns, found.st_size, found.st_ino)

@@ -1,0 +1,95 @@
+"""Settings from environment variables and from `.env`.
+
+PhariaEngine's variables have no prefix, and neither has a key inside a table (`LIMITS__TIMEOUT`).
+Our other top-level keys need `PHARIA_`, since `PORT` or `INDEX_URL` is as likely someone else's.
+"""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from pydantic_settings import (
+    BaseSettings,
+    DotEnvSettingsSource,
+    EnvSettingsSource,
+    SettingsConfigDict,
+    SettingsError,
+)
+
+from . import pharia_engine
+from .settings import Settings
+from .tables import Table, closest, kebab
+
+log = logging.getLogger(__name__)
+
+_PREFIX = "pharia_"
+_NAMED_TABLES = ("namespaces", "models", "indexes")
+_UNPREFIXED = pharia_engine.KEYS | {
+    "log-level",
+    "metrics-address",
+    "namespace-update-interval",
+    "otel-endpoint",
+    "otel-gen-ai-content-capture",
+    "otel-sampling-ratio",
+}
+
+
+class _Shape(Settings, BaseSettings):
+    model_config = SettingsConfigDict(env_nested_delimiter="__")
+
+
+def variables(dotenv: Path) -> Iterator[tuple[str, str, str]]:
+    """The origin, key and value of each variable that is meant for us, the weakest first."""
+    sources = {
+        f" in {dotenv}": DotEnvSettingsSource(_Shape, dotenv, "utf-8-sig"),
+        "": EnvSettingsSource(_Shape),
+    }
+    for place, source in sources.items():
+        # In this order `memory-request` wins over `memory-limit`, and ours over `kernel-address`.
+        for name, value in sorted(source.env_vars.items()):
+            if value is not None and (key := _key(name, value)):
+                yield f"the variable {name.upper()}{place}", key, value
+
+
+def table(key: str, value: str, below: Table) -> Table:
+    """One variable as a table. `below` has the names that it may refer to."""
+    path = key.split("__")
+    if path[0] in Settings.model_fields:
+        source = EnvSettingsSource(_Shape)
+        source.env_vars = {key: value}
+        try:
+            nested = {kebab(head): rest for head, rest in source().items()}
+        except SettingsError:
+            raise ValueError('a list or a table is written as JSON, such as ["a", "b"].') from None
+    else:
+        nested = {path[0]: value}
+    if path[0] in _NAMED_TABLES and len(path) > 1:
+        [entry] = nested[path[0]].values()
+        return {path[0]: {_name(path[1], below.get(path[0])): entry}}
+    return nested
+
+
+def _key(name: str, value: str) -> str | None:
+    key = name.removeprefix(_PREFIX)
+    head, nested, _ = key.partition("__")
+    if key == name:
+        if not (kebab(head) in _UNPREFIXED or (nested and head in Settings.model_fields)):
+            return None
+    elif head not in Settings.model_fields:
+        # The prefix is shared with clients: PHARIA_KERNEL_ADDRESS, PHARIA_AI_TOKEN.
+        if meant := closest(head, Settings.model_fields, cutoff=0.85):
+            log.warning("%s is not a setting. Did you mean PHARIA_%s?", name.upper(), meant.upper())
+        return None
+    # Kubernetes sets PHARIA_PORT=tcp://... for a service called `pharia`.
+    if key == "port" and value.startswith("tcp://"):
+        return None
+    # Deployment templates leave unused variables empty. An empty address turns metrics off.
+    return key if value or key == "metrics_address" else None
+
+
+def _name(spelled: str, known: object) -> str:
+    """`llama_3_1` stands for a `llama-3.1` that the file has, and else for `llama-3-1`."""
+    names = known if isinstance(known, Mapping) else ()
+    matches = (name for name in names if re.sub(r"\W", "_", name).lower() == spelled)
+    return next(matches, kebab(spelled))
