@@ -1,14 +1,74 @@
 """`[models.ALIAS]`: what each model name stands for."""
 
+from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, PositiveFloat, SecretStr, model_validator
+
 from .section import Section
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-class ModelSettings(Section):
+def _base_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("must be a URL such as http://localhost:8000/v1")
+    if parts.username or parts.password:
+        raise ValueError("must not hold a password, as it appears in errors: set `token`")
+    return url.rstrip("/")
+
+
+_BaseUrl = Annotated[str, AfterValidator(_base_url)]
+_Name = Annotated[str, Field(min_length=1)]
+
+
+class _Connection(Section):
+    token: SecretStr | None = None
+    timeout: PositiveFloat = 120
+    """The seconds for which the server may stay silent."""
+    retries: Annotated[int, Field(ge=0, le=10)] = 3
+
+
+class RemoteServer(_Connection):
+    """`[openai-inference]`: the OpenAI-compatible server that gets every name without an alias."""
+
+    url: _BaseUrl
+
+
+class ModelSettings(_Connection):
     """`source` is a hub id or a folder; with `url`, it is the model's name on that server."""
 
-    source: str
+    source: _Name
+    revision: _Name | None = None
     format: str | None = None
-    url: str | None = None
+    url: _BaseUrl | None = None
+    tokenizer: _Name | None = None
+    """The hub id or folder whose tokenizer stands for a remote model's when text is chunked."""
+
+    @property
+    def server(self) -> RemoteServer | None:
+        if self.url is None:
+            return None
+        return RemoteServer(
+            url=self.url, token=self.token, timeout=self.timeout, retries=self.retries
+        )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_source(cls, given: Any) -> Any:
+        return {"source": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _local_or_remote(self) -> Self:
+        if self.source.startswith(("http://", "https://")):
+            raise ValueError(
+                "`source` is a hub id such as Qwen/Qwen3-4B, or a folder. For a remote model, "
+                "put the server's address in `url` and its name for the model in `source`"
+            )
+        foreign = ("revision", "format") if self.url else ("token", "tokenizer")
+        if stray := [name for name in foreign if getattr(self, name) is not None]:
+            kind = "local" if self.url else "remote"
+            raise ValueError(f"`{stray[0]}` applies only to a {kind} model")
+        return self

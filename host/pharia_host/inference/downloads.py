@@ -1,0 +1,134 @@
+"""The files of a model, in a folder or on the Hugging Face hub.
+
+A file is fetched when a reader first asks for it, so nothing else in a repository is downloaded.
+"""
+
+import json
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download, snapshot_download
+
+from ..errors import Unavailable
+
+log = logging.getLogger(__name__)
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+class BadModel(Unavailable):
+    """A model's files cannot be had or used."""
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """`on_hub` has the size of each file in the repository, and is empty for a plain folder."""
+
+    source: str
+    folder: Path
+    on_hub: Mapping[str, int] = field(default_factory=dict)
+
+    def has(self, name: str) -> bool:
+        return name in self.on_hub or self._path(name).is_file()
+
+    def find(self, name: str) -> Path | None:
+        """The file on disk, downloaded if need be, or `None` if the model has no such file."""
+        path = self._path(name)
+        if path.is_file():
+            return path
+        if name not in self.on_hub:
+            return None
+        log.info("Downloading %s of %s (%.1f MB)", name, self.source, self.on_hub[name] / 1e6)
+        with _hub_failures(self.source):
+            # A snapshot is named for its commit, so all files come from the same one.
+            hf_hub_download(self.source, name, revision=self.folder.name)
+        return path
+
+    def require(self, name: str) -> Path:
+        if path := self.find(name):
+            return path
+        raise BadModel(f"'{self.source}' has no {name}.")
+
+    def json(self, name: str) -> Any:
+        try:
+            return json.loads(self.require(name).read_bytes())
+        except (OSError, ValueError) as error:
+            raise BadModel(f"{name} of '{self.source}' cannot be read: {error}") from None
+
+    def table(self, name: str, *, required: bool = True) -> dict[str, Any]:
+        """The JSON object in a file. A file that may be absent gives an empty one."""
+        if not required and not self.has(name):
+            return {}
+        content = self.json(name)
+        if not isinstance(content, dict):
+            raise BadModel(f"{name} of '{self.source}' does not hold a JSON object.")
+        return content
+
+    def _path(self, name: str) -> Path:
+        # Names come from the model's own files too.
+        relative = PurePosixPath(name)
+        if relative.is_absolute() or ".." in relative.parts:
+            raise BadModel(f"'{self.source}' refers to {name}, which is outside its folder.")
+        return self.folder / relative
+
+
+def open_files(source: str, revision: str | None = None) -> ModelFiles:
+    """A folder wins over a hub id of the same name. A cached model needs no network."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return ModelFiles(source, path.resolve())
+    if path.exists():
+        raise BadModel(
+            f"'{source}' is a file. Name the folder that holds config.json and the safetensors."
+        )
+    if not _HUB_ID.fullmatch(source):
+        raise BadModel(f"There is no folder '{source}', and it is not a hub id (owner/name).")
+    with suppress(errors.LocalEntryNotFoundError, errors.CachedRepoTreeNotFoundError, ValueError):
+        return _listed(source, revision, _snapshot(source, revision, offline=True))
+    with _hub_failures(source):
+        folder = _snapshot(source, revision, offline=False)
+    try:
+        return _listed(source, revision, folder)
+    except errors.CachedRepoTreeNotFoundError:
+        # The hub is out of reach, and another program filled the cache.
+        return ModelFiles(source, folder)
+
+
+def _snapshot(source: str, revision: str | None, *, offline: bool) -> Path:
+    return Path(
+        snapshot_download(
+            source, revision=revision, allow_patterns=["config.json"], local_files_only=offline
+        )
+    )
+
+
+def _listed(source: str, revision: str | None, folder: Path) -> ModelFiles:
+    tree = get_cached_repo_tree(source, revision=revision)
+    return ModelFiles(source, folder, {entry.path: entry.size for entry in tree})
+
+
+@contextmanager
+def _hub_failures(source: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise BadModel(
+            f"'{source}' is gated. Accept its terms on the hub, and set HF_TOKEN."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise BadModel(f"'{source}' has no such revision on the hub.") from None
+    except errors.RepositoryNotFoundError:
+        raise BadModel(
+            f"'{source}' is neither a folder nor a model on the Hugging Face hub. "
+            "Check the spelling; for a private model, set HF_TOKEN."
+        ) from None
+    except Exception as error:  # The hub's client lets through those of its HTTP library.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise BadModel(
+            f"'{source}' is not a folder, is not in the cache and could not be downloaded: {cause}"
+        ) from error
