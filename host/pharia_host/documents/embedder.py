@@ -1,0 +1,88 @@
+"""Documents and queries to vectors, by one index's settings."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from pharia_skill.csi.document_index import Document, Text
+from pharia_skill.csi.inference import EmbeddingRequest
+
+from ..config.documents import IndexSettings
+from ..config.settings import Settings
+from ..engine.jobs import Caller
+from ..errors import Conflict, Unavailable
+from ..inference.chunking import chunk
+from ..inference.service import Inference
+from .store import Embedded, Passage, Recipe, Vectors
+
+# One vector blurs a longer text, even if the model can read it.
+_USUAL_TOKENS = 256
+_TEXTS_AT_ONCE = 32
+
+
+class Embedder:
+    def __init__(self, name: str, settings: Settings, inference: Inference) -> None:
+        self._name = name
+        self._index = settings.indexes.get(name) or IndexSettings()
+        # As in `csi.embed`, `default` means the default embedding model.
+        self._model = "embedding" if self._index.model == "default" else self._index.model
+        self._alias = settings.models.get(self._model)
+        self._inference = inference
+
+    def recipe(self) -> Recipe:
+        """It names what the alias stands for, since an alias can be pointed elsewhere."""
+        source = self._inference.source(self._model)
+        if (folder := Path(source).expanduser()).is_dir():
+            source = str(folder.resolve())
+        if self._alias and self._alias.revision:
+            source += f"@{self._alias.revision}"
+        return Recipe(source, self._index.max_tokens, self._index.overlap)
+
+    async def query(self, text: str, caller: Caller) -> Vectors:
+        vector: Vectors = (await self._vectors([text], caller))[0]
+        return vector
+
+    async def documents(self, documents: Sequence[Document], caller: Caller) -> list[Embedded]:
+        size = await self._chunk_size()
+        tokenizer = await self._inference.tokenizer(self._model)
+        cut = await asyncio.to_thread(lambda: [self._cut(d, tokenizer, size) for d in documents])
+        vectors = await self._vectors([p.text for passages in cut for p in passages], caller)
+        parts = np.split(vectors, np.cumsum([len(passages) for passages in cut])[:-1])
+        recipe = self.recipe()
+        return [Embedded(recipe, *pair) for pair in zip(cut, parts, strict=True)]
+
+    async def _chunk_size(self) -> int:
+        window = await self._inference.embedding_window(self._model)
+        size = self._index.max_tokens or min(window, _USUAL_TOKENS)
+        if size > window:
+            raise Conflict(
+                f"indexes.{self._name}.max-tokens is {size}, but the model '{self._model}' reads "
+                f"only {window} tokens, so the rest of a chunk could never be found. "
+                f"Set it to {window} or less."
+            )
+        if self._index.overlap >= size:
+            raise Conflict(
+                f"indexes.{self._name}.overlap must be less than a chunk's {size} tokens."
+            )
+        return size
+
+    def _cut(self, document: Document, tokenizer: Tokenizer, size: int) -> list[Passage]:
+        return [
+            Passage(number, piece.character_offset, piece.text)
+            for number, item in enumerate(document.contents)
+            if isinstance(item, Text)
+            for piece in chunk(item.text, tokenizer, size, self._index.overlap)
+        ]
+
+    async def _vectors(self, texts: list[str], caller: Caller) -> Vectors:
+        parts = []
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            request = EmbeddingRequest(self._model, texts[start : start + _TEXTS_AT_ONCE])
+            parts.append(np.array((await self._inference.embed(request, caller)).vectors, "f4"))
+        vectors = np.concatenate(parts) if parts else np.empty((0, 0), np.float32)
+        if not np.isfinite(vectors).all():
+            raise Unavailable(f"The model '{self._model}' gave an embedding that holds NaN.")
+        return vectors

@@ -1,0 +1,131 @@
+"""An SQLite index's vectors and facts as arrays, where a search is one matrix product."""
+
+import sqlite3
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .facts import Clause, Test
+from .sql import IndexRow
+from .store import Vectors
+
+Ids = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+_FACT = np.dtype([("document", np.int64), ("value", np.float64)])
+# Copying rows out costs several times as much as scoring them, so it pays only for a few.
+_WORTH_GATHERING = 0.15
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The rows that passed a filter. Later changes to the mirror do not touch them."""
+
+    vectors: Vectors
+    chunks: Ids
+    rows: Ids
+
+    def best(self, query: Vectors, limit: int) -> dict[int, float]:
+        """Scores by chunk id, best first."""
+        rows = self.rows
+        if len(rows) < _WORTH_GATHERING * len(self.vectors):
+            scores = self.vectors[rows] @ query
+        else:
+            scores = (self.vectors @ query)[rows]
+        if limit < len(rows):
+            keep = np.flatnonzero(scores >= np.partition(scores, -limit)[-limit])
+            rows, scores = rows[keep], scores[keep]
+        order = np.argsort(-scores, kind="stable")[:limit]
+        return dict(zip(self.chunks[rows[order]].tolist(), scores[order].tolist(), strict=True))
+
+
+class Mirror:
+    """Follows the database by reading only what is new. One thread at a time may use it.
+
+    Stored rows never change and ids only rise, so following means to append and to mark as dead.
+    """
+
+    def __init__(self, dimensions: int) -> None:
+        self._dimensions = dimensions
+        self._revision = ""
+        self._clear()
+
+    @property
+    def size(self) -> int:
+        return self._vectors.nbytes
+
+    def select(
+        self, db: sqlite3.Connection, index: IndexRow, clauses: Sequence[Clause]
+    ) -> Candidates:
+        """`db` must not see an earlier state of the database than it did in the last call."""
+        if index.revision != self._revision:
+            self._drop_dead(db, index)
+            self._append_new(db, index)
+            self._revision = index.revision
+        passed = self._alive.copy()
+        for clause in clauses:
+            passed &= self._passing(db, index, clause)
+        return Candidates(self._vectors[: len(passed)], self._chunks, np.flatnonzero(passed))
+
+    def _clear(self) -> None:
+        self._vectors: Vectors = np.empty((0, self._dimensions), np.float32)
+        self._chunks: Ids = np.empty(0, np.int64)
+        self._documents: Ids = np.empty(0, np.int64)
+        self._alive: Mask = np.empty(0, np.bool_)
+        self._facts: dict[bytes, NDArray[np.void]] = {}
+
+    def _drop_dead(self, db: sqlite3.Connection, index: IndexRow) -> None:
+        if len(self._chunks):
+            # One string, because making a Python tuple of each row would take most of the time.
+            sql = "SELECT group_concat(id) FROM pharia_documents WHERE collection = ?"
+            (ids,) = db.execute(sql, (index.collection,)).fetchone()
+            self._alive = np.isin(self._documents, np.fromstring(ids or "", np.int64, sep=","))
+            if self._alive.mean() < 0.7:
+                self._clear()
+
+    def _append_new(self, db: sqlite3.Connection, index: IndexRow) -> None:
+        old = len(self._chunks)
+        new = "FROM pharia_chunks WHERE index_id = ? AND id > ?"
+        parameters = (index.id, int(self._chunks[-1]) if old else 0)
+        (count,) = db.execute(f"SELECT count(*) {new}", parameters).fetchone()
+        if old + count > len(self._vectors):
+            grown = np.empty(((old + count) * 5 // 4, self._dimensions), np.float32)
+            grown[:old] = self._vectors[:old]
+            self._vectors = grown
+        ids = np.empty((2, count), np.int64)
+        cursor = db.execute(f"SELECT id, document, embedding {new} ORDER BY id", parameters)
+        done = 0
+        while rows := cursor.fetchmany(1024):
+            chunks, documents, blobs = zip(*rows, strict=True)
+            ids[:, done : done + len(rows)] = chunks, documents
+            vectors = np.frombuffer(b"".join(blobs), "<f4").reshape(len(rows), -1)
+            self._vectors[old + done : old + done + len(rows)] = vectors
+            done += len(rows)
+        self._chunks = np.concatenate([self._chunks, ids[0]])
+        self._documents = np.concatenate([self._documents, ids[1]])
+        self._alive = np.concatenate([self._alive, np.ones(count, np.bool_)])
+
+    def _passing(self, db: sqlite3.Connection, index: IndexRow, clause: Clause) -> Mask:
+        wanted = [self._having(db, index, test) for test in clause if not test.negated]
+        passed = np.zeros(len(self._documents), np.bool_)
+        if wanted:
+            passed |= np.isin(self._documents, np.concatenate(wanted))
+        for test in clause:
+            if test.negated:
+                passed |= np.isin(self._documents, self._having(db, index, test), invert=True)
+        return passed
+
+    def _having(self, db: sqlite3.Connection, index: IndexRow, test: Test) -> Ids:
+        """The documents with a fact in the test's range. A key's facts load at its first use."""
+        facts = self._facts.get(test.key, np.empty(0, _FACT))
+        rows = db.execute(
+            """SELECT document, value FROM pharia_facts
+            WHERE collection = ? AND key = ? AND document > ? ORDER BY document""",
+            (index.collection, test.key, int(facts["document"][-1]) if len(facts) else 0),
+        )
+        if len(new := np.fromiter(rows, _FACT)):
+            facts = self._facts[test.key] = np.concatenate([facts, new])
+        values = facts["value"]
+        return np.compress((values >= test.low) & (values <= test.high), facts["document"])

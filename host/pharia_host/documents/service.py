@@ -1,0 +1,226 @@
+"""The document index as the rest of the host uses it. Grants are checked before it is reached."""
+
+import asyncio
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, TypeVar, TypeVarTuple
+
+from pharia_skill.csi.document_index import Document, DocumentPath, SearchRequest, SearchResult
+
+from ..config.documents import DEFAULT_INDEX
+from ..config.settings import Settings
+from ..engine.jobs import Caller
+from ..errors import InvalidRequest, NotFound, TooLarge, Unavailable
+from ..inference.service import Inference
+from .embedder import Embedder
+from .entries import check_collection, check_name, entry_of
+from .facts import clauses_of
+from .sqlite import SqliteStore
+from .store import Collection, Listed, Mismatch, State, Store, Summary
+
+MOST_RESULTS = 10_000
+# Also the most connections that a host opens to its database.
+_THREADS = 8
+_PENDING_AT_ONCE = 32
+
+Outcome = Literal["added", "replaced", "unchanged"]
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
+
+
+def open_store(settings: Settings) -> Store:
+    """Nothing is created, and no connection made, until the store is used."""
+    if settings.index_url is None:
+        return SqliteStore(settings.data_dir / "documents.sqlite")
+    try:
+        from .postgres import PostgresStore
+    except ImportError as error:
+        raise Unavailable(
+            f"index-url needs the package {error.name}. "
+            "Install pharia-local with its `cluster` extra."
+        ) from None
+    return PostgresStore(settings.index_url)
+
+
+class Documents:
+    """Every configured index covers every collection."""
+
+    def __init__(self, settings: Settings, inference: Inference) -> None:
+        self._store = open_store(settings)
+        self._threads = ThreadPoolExecutor(_THREADS, "documents")
+        self._embedders = {
+            name: Embedder(name, settings, inference)
+            for name in sorted({DEFAULT_INDEX, *settings.indexes})
+        }
+        self._complete_at: dict[tuple[Collection, str], str] = {}
+        self._completing: dict[tuple[Collection, str], asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
+        self._store.close()
+
+    async def search(self, request: SearchRequest, caller: Caller) -> list[SearchResult]:
+        path = request.index_path
+        collection = Collection(path.namespace, path.collection)
+        _check_search(request)
+        clauses = clauses_of(request.filters)
+        embedder = self._embedder(path.index)
+        state = await self._state(collection)
+        self._check_recipe(collection, path.index, state)
+        if not request.max_results:
+            return []
+        key = (collection, path.index)
+        async with self._completing[key]:
+            if self._complete_at.get(key) != state.revision:
+                async for _ in self._fill(collection, path.index, caller):
+                    pass
+                self._complete_at[key] = state.revision
+        query = await embedder.query(request.query, caller)
+        found = await self._run(
+            self._store.nearest, collection, path.index, query, clauses, request.max_results
+        )
+        return [hit for hit in found if request.min_score is None or hit.score >= request.min_score]
+
+    async def document(self, path: DocumentPath) -> Document:
+        collection = Collection(path.namespace, path.collection)
+        check_collection(collection)
+        check_name(path.name)
+        if document := await self._run(self._store.get, collection, path.name):
+            return document
+        await self._state(collection)
+        raise _no_document(collection, path.name)
+
+    async def summaries(self) -> list[Summary]:
+        return await self._run(self._store.summaries)
+
+    async def listing(self, collection: Collection, after: str, limit: int) -> list[Listed]:
+        """The first `limit` documents whose names sort after `after`."""
+        if after:
+            check_name(after)
+        await self._state(collection)
+        return await self._run(self._store.listing, collection, after, limit)
+
+    async def add(
+        self, collection: Collection, documents: Sequence[Document], caller: Caller
+    ) -> list[Outcome]:
+        """Store all of the documents or none. Unchanged ones cost no embedding."""
+        check_collection(collection)
+        entries = await asyncio.to_thread(lambda: [entry_of(document) for document in documents])
+        names = [entry.name for entry in entries]
+        if len(set(names)) < len(names):
+            raise InvalidRequest("Two of the documents have the same name.")
+        if state := await self._run(self._store.state, collection):
+            for index in self._embedders:
+                self._check_recipe(collection, index, state)
+        stored = await self._run(self._store.digests, collection, names)
+        changed = [n for n, entry in enumerate(entries) if stored.get(entry.name) != entry.digest]
+        outcomes: list[Outcome] = ["unchanged"] * len(entries)
+        if not changed:
+            return outcomes
+        embedded = {
+            index: await embedder.documents([documents[n] for n in changed], caller)
+            for index, embedder in self._embedders.items()
+        }
+        ready = [
+            dataclasses.replace(entries[n], indexes={i: e[at] for i, e in embedded.items()})
+            for at, n in enumerate(changed)
+        ]
+        await self._run(self._store.put, collection, ready)
+        for n in changed:
+            outcomes[n] = "replaced" if names[n] in stored else "added"
+        return outcomes
+
+    async def complete(
+        self, collection: Collection, caller: Caller
+    ) -> AsyncIterator[tuple[str, int]]:
+        """Give each index the documents that it lacks, as a search would first have to.
+
+        Yields an index's name and a number of documents, each time that some went in.
+        """
+        state = await self._state(collection)
+        for index in self._embedders:
+            self._check_recipe(collection, index, state)
+            async for count in self._fill(collection, index, caller):
+                yield index, count
+
+    async def remove(self, collection: Collection, names: Sequence[str]) -> None:
+        """Remove all of the documents, or none if one of them does not exist."""
+        for name in names:
+            check_name(name)
+        await self._state(collection)
+        stored = await self._run(self._store.digests, collection, names)
+        if missing := [name for name in names if name not in stored]:
+            raise _no_document(collection, missing[0])
+        await self._run(self._store.remove, collection, names)
+
+    async def remove_index(self, collection: Collection, index: str) -> None:
+        """Forget an index's vectors. While it is configured, its next use builds it again."""
+        built = (await self._state(collection)).recipes
+        if index not in built:
+            raise NotFound(
+                f"{collection} has no built index '{index[:80]}' "
+                f"(it has: {', '.join(built) or 'none'})."
+            )
+        await self._run(self._store.remove_index, collection, index)
+
+    async def remove_collection(self, collection: Collection) -> None:
+        await self._state(collection)
+        await self._run(self._store.remove_collection, collection)
+
+    async def _fill(self, collection: Collection, index: str, caller: Caller) -> AsyncIterator[int]:
+        """Each step is stored, so that an interrupted run loses little."""
+        after = 0
+        while pending := await self._run(
+            self._store.pending, collection, index, after, _PENDING_AT_ONCE
+        ):
+            embedded = await self._embedders[index].documents(list(pending.values()), caller)
+            done = dict(zip(pending, embedded, strict=True))
+            await self._run(self._store.fill, collection, index, done)
+            after = max(pending)
+            yield len(pending)
+
+    async def _state(self, collection: Collection) -> State:
+        check_collection(collection)
+        if state := await self._run(self._store.state, collection):
+            return state
+        raise NotFound(
+            f"There is no document collection {collection}. "
+            f"Make it with: pharia-host index add {collection} <files or folders>"
+        )
+
+    def _embedder(self, index: str) -> Embedder:
+        if embedder := self._embedders.get(index):
+            return embedder
+        raise NotFound(
+            f"There is no index {index[:80]!r} (there are: {', '.join(self._embedders)}). "
+            "Add a table [indexes.NAME] for it to config.toml."
+        )
+
+    def _check_recipe(self, collection: Collection, index: str, state: State) -> None:
+        wanted = self._embedders[index].recipe()
+        if (stored := state.recipes.get(index, wanted)) != wanted:
+            raise Mismatch(collection, index, stored, wanted)
+
+    async def _run(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, job, *arguments)
+
+
+def _check_search(request: SearchRequest) -> None:
+    if not request.query.strip():
+        raise InvalidRequest("The search's query is empty.")
+    if request.max_results < 0:
+        raise InvalidRequest(f"max_results must not be negative, but is {request.max_results}.")
+    if request.max_results > MOST_RESULTS:
+        raise TooLarge(f"max_results is {request.max_results:,}; the most is {MOST_RESULTS:,}.")
+    if request.min_score is not None and math.isnan(request.min_score):
+        raise InvalidRequest("min_score is NaN. Give a number from -1 to 1, or none.")
+
+
+def _no_document(collection: Collection, name: str) -> NotFound:
+    return NotFound(
+        f"There is no document '{name}' in {collection}. "
+        f"See its documents with: pharia-host index list {collection}"
+    )
