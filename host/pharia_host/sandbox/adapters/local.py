@@ -1,0 +1,152 @@
+"""`pharia-local:skill`: the CSI as JSON text, with failures that a skill can catch."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pharia_skill.csi import CsiError
+from pharia_skill.csi.wire import OPERATIONS, STREAMS, decode, dumps
+
+from ...csi.call import Interrupted
+from .. import faults
+from ..instance import Instance
+from ..linking import Function, Interface, Linked
+from ..skill import (
+    Context,
+    OutputItem,
+    SkillAborted,
+    SkillKind,
+    SkillMetadata,
+    SkillMisbehaved,
+    SkillRaised,
+)
+from .guest_json import guest_json, schema
+from .streams import OpenStream
+
+Entry = TypeVar("Entry")
+
+_FAILURE = "{kind: invalid-input | raised | csi, message: string, traceback: string}"
+SIGNATURES: Mapping[str, Mapping[str, str]] = {
+    "function-handler": {
+        "run": f"(string) -> result<string, {_FAILURE}>",
+        "metadata": "() -> string",
+    },
+    "stream-handler": {"run": f"(string) -> result<_, {_FAILURE}>", "metadata": "() -> string"},
+    "draft": {
+        "prepare": f"(string) -> result<string, {_FAILURE}>",
+        "load": f"(string) -> result<_, {_FAILURE}>",
+    },
+}
+HANDLERS: Mapping[str, SkillKind] = {
+    "function-handler": "function",
+    "stream-handler": "message_stream",
+}
+
+
+def _catchable(function: Function) -> Function:
+    @functools.wraps(function)
+    def attempt(instance: Instance, *arguments: Any) -> tuple[str, Any]:
+        try:
+            return "ok", function(instance, *arguments)
+        except (Interrupted, SkillAborted, SkillMisbehaved):
+            raise
+        except CsiError as error:
+            return "err", str(error)
+
+    return attempt
+
+
+def _named(table: Mapping[str, Entry], name: str) -> Entry:
+    if name not in table:
+        raise CsiError(f"This host has no CSI call '{name[:100]}'. The skill needs a newer host.")
+    return table[name]
+
+
+def _call(instance: Instance, name: str, body: str) -> str:
+    operation = _named(OPERATIONS, name)
+    arguments = operation.arguments(guest_json(body, f"The request to '{name}'"))
+    return dumps(operation.reply(arguments, getattr(instance.csi, operation.method)(*arguments)))
+
+
+def _open(instance: Instance, name: str, body: str) -> OpenStream:
+    stream = _named(STREAMS, name)
+
+    def encode(event: object) -> dict[str, str]:
+        name, data = stream.encode_event(event)
+        return {"name": name, "data": dumps(data)}
+
+    request = decode(stream.request, guest_json(body, f"The request to '{name}'"))
+    return OpenStream(instance, request, encode)
+
+
+INTERFACES: Mapping[str, Interface] = {
+    "csi": {
+        "call": _catchable(_call),
+        "open": _catchable(_open),
+        "[method]events.next": _catchable(lambda instance, stream: stream.next()),
+    },
+    "output": {"write": lambda instance, kind, text: instance.write(OutputItem(kind, text))},
+}
+
+
+def _outcome(instance: Instance, result: tuple[str, Any]) -> Any:
+    match result:
+        case "ok", value:
+            return value
+        case _, {"kind": "csi", "message": message, "traceback": traceback}:
+            raise SkillAborted(faults.shortened(message), traceback[-faults.MAX_TRACEBACK :])
+    raise faults.raised(result[1]["message"], result[1]["traceback"], instance.limits)
+
+
+@dataclass(frozen=True)
+class LocalSkill:
+    linked: Linked
+    handler: str
+    kind: SkillKind
+    set_up: Callable[[Instance], None] = lambda instance: None
+
+    def metadata(self, context: Context) -> SkillMetadata:
+        with Instance(self.linked, context) as instance:
+            instance.describing = True
+            self.set_up(instance)
+            text = instance.call(self.handler, "metadata")
+        given = schema(text, "metadata") or {}
+        description, schemas = given.get("description"), []
+        for key in ("input_schema", "output_schema"):
+            schemas.append(schema(dumps(given.get(key)), key))
+        if not isinstance(description, str | None):
+            raise SkillMisbehaved("The skill's description is no text.")
+        # Clients know only upstream's versions, and this world can do all that 0.4 can.
+        return SkillMetadata(self.kind, description, "0.4", *schemas)
+
+    def run(self, input: bytes, context: Context) -> bytes:
+        try:
+            text = input.decode()
+        except UnicodeDecodeError as error:
+            raise SkillRaised(f"The input is not UTF-8: {error}.") from None
+        with Instance(self.linked, context) as instance:
+            self.set_up(instance)
+            output = _outcome(instance, instance.call(self.handler, "run", text))
+            return instance.output((output or "").encode())
+
+
+@dataclass(frozen=True)
+class DraftRunner:
+    """A component that becomes any skill, given a bundle of its source."""
+
+    linked: Linked
+    draft: str
+    handlers: Mapping[SkillKind, str]
+
+    def prepare(self, bundle: str, context: Context) -> str:
+        """Import the skill once, and return a bundle that loads faster. Blocks."""
+        with Instance(self.linked, context) as instance:
+            prepared: str = _outcome(instance, instance.call(self.draft, "prepare", bundle))
+            return prepared
+
+    def skill(self, kind: SkillKind, bundle: str) -> LocalSkill:
+        def load(instance: Instance) -> None:
+            _outcome(instance, instance.call(self.draft, "load", bundle))
+
+        return LocalSkill(self.linked, self.handlers[kind], kind, load)

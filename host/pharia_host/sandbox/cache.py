@@ -1,0 +1,167 @@
+"""Compiled components on disk, by the hash of their source."""
+
+import logging
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import zlib
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import wasmtime
+from wasmtime.component import Component
+
+from . import compiler
+from .faults import root_cause
+from .skill import NotLoadable
+
+logger = logging.getLogger(__name__)
+
+COMPILE_SECONDS = 900
+# One compile uses every core. A second keeps a small component from queueing behind a large one.
+COMPILERS = 2
+
+
+class CompileCache:
+    """Holds at most `size` bytes, or one entry. The least recently loaded ones go first.
+
+    An entry is machine code that runs unchecked, so the folder is its owner's alone.
+    """
+
+    def __init__(self, engine: wasmtime.Engine, folder: Path, size: int) -> None:
+        self._engine, self._folder, self._size = engine, folder, size
+        self._suffix = f"{version('wasmtime')}-{platform.machine()}-v{compiler.FORMAT}.cwasm"
+        self._pool = ThreadPoolExecutor(COMPILERS, thread_name_prefix="sandbox-compile")
+        self._lock = threading.Lock()
+        self._compiling: dict[str, Future[Component]] = {}
+        self._children: set[subprocess.Popen[bytes]] = set()
+        self._closed = False
+
+    def get(self, digest: str) -> Component | None:
+        """Blocks. A damaged entry, or one for another processor, is removed."""
+        path = self._path(digest)
+        try:
+            if _intact(path):
+                component = Component.deserialize_file(self._engine, str(path))
+                with suppress(OSError):
+                    path.touch()
+                return component
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, wasmtime.WasmtimeError) as error:
+            logger.debug("Cannot load %s: %s", path, error)
+        logger.warning("Discarding %s, which is damaged or from another machine.", path)
+        with suppress(OSError):
+            path.unlink()
+        return None
+
+    def compile(self, digest: str, source: bytes) -> Future[Component]:
+        """Callers with the same source share one future, so none of them may cancel it."""
+        with self._lock:
+            self._check_open()
+            if digest not in self._compiling:
+                self._compiling[digest] = self._pool.submit(self._compile, digest, source)
+            return self._compiling[digest]
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for child in self._children:
+                child.kill()
+        self._pool.shutdown()
+
+    def _path(self, digest: str) -> Path:
+        return self._folder / f"{digest}-{self._suffix}"
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise NotLoadable("the host is shutting down")
+
+    def _compile(self, digest: str, source: bytes) -> Component:
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # Another host may evict the entry before this one has loaded it.
+            for _ in range(2):
+                self._run_compiler(source, self._path(digest))
+                if component := self.get(digest):
+                    self._evict(keep=self._path(digest))
+                    return component
+            raise NotLoadable(f"its compiled form cannot be read back from {self._folder}")
+        except OSError as error:
+            raise NotLoadable(
+                f"its compiled form cannot be stored in {self._folder} ({error}). "
+                "Set cache-dir to a folder that is writable and has room"
+            ) from None
+        finally:
+            with self._lock:
+                del self._compiling[digest]
+
+    def _run_compiler(self, source: bytes, target: Path) -> None:
+        command = [sys.executable, "-P", compiler.__file__, str(len(source)), str(target)]
+        with tempfile.TemporaryFile() as errors:
+            with self._lock:
+                self._check_open()
+                child = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=errors)
+                self._children.add(child)
+            try:
+                status = _feed(child, source)
+            finally:
+                with self._lock:
+                    self._children.remove(child)
+            errors.seek(0)
+            said = errors.read().decode(errors="replace").strip()
+        self._check_open()
+        if status == compiler.REFUSED:
+            raise NotLoadable(f"it is no valid component ({root_cause(said)})")
+        if status < 0:
+            raise NotLoadable(f"the compiler was killed by signal {-status}, perhaps for memory")
+        if status:
+            raise OSError(said.rpartition("\n")[2])
+
+    def _evict(self, keep: Path) -> None:
+        entries = []
+        for path in self._folder.iterdir():
+            with suppress(OSError):
+                status = path.stat()
+                if path.suffix == ".cwasm":
+                    entries.append((path == keep, status.st_mtime, status.st_size, path))
+                elif time.time() - status.st_mtime > 2 * COMPILE_SECONDS:
+                    path.unlink()  # A compiler that was killed left it.
+        total = 0
+        for kept, _, size, path in sorted(entries, reverse=True):
+            total += size
+            if total > self._size and not kept:
+                with suppress(OSError):
+                    path.unlink()  # Whoever has it mapped keeps it.
+
+
+def _feed(child: subprocess.Popen[bytes], source: bytes) -> int:
+    """Send the source and wait. The pipe stays open: its end tells the child to stop."""
+    assert child.stdin
+    try:
+        with suppress(BrokenPipeError):
+            child.stdin.write(source)
+            child.stdin.flush()
+        return child.wait(COMPILE_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise NotLoadable(f"compiling it took more than {COMPILE_SECONDS} s") from None
+    finally:
+        child.kill()
+        child.wait()
+        with suppress(BrokenPipeError):
+            child.stdin.close()
+
+
+def _intact(path: Path) -> bool:
+    # wasmtime checks an image's header, but would run damaged code.
+    with path.open("rb") as file:
+        left, value = os.fstat(file.fileno()).st_size - compiler.CHECKSUM_SIZE, 0
+        while left > 0 and (block := file.read(min(left, 1 << 20))):
+            left, value = left - len(block), zlib.crc32(block, value)
+        return file.read() == compiler.checksum(value)

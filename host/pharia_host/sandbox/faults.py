@@ -1,0 +1,65 @@
+"""What to tell the caller when a guest fails."""
+
+import re
+
+from ..config.limits import Limits
+from .compiler import WASM_STACK
+from .skill import SkillAborted, SkillRaised
+
+MAX_MESSAGE = 10_000
+MAX_TRACEBACK = 100_000
+
+_OUT_OF_MEMORY = re.compile(r"MemoryError|memory allocation of \d+ bytes failed|out of memory")
+_TRACEBACK = re.compile(r"^Traceback \(most recent call last\):\n(?:[ \t].*\n|\n)*", re.MULTILINE)
+_GROUP = re.compile(r"^  \+ Exception Group Traceback .*\n(?:  \|  .*\n)*  \| (.*)", re.MULTILINE)
+
+
+def root_cause(error: str) -> str:
+    """The last of the causes that wasmtime lists, on one line."""
+    causes = re.split(r"^ +\d+: ", error.rpartition("Caused by:")[2], flags=re.MULTILINE)
+    return " ".join(causes[-1].split())[:300]
+
+
+def summary(report: str) -> str:
+    """The type and message that end a Python traceback. Any other text is its own summary."""
+    ends = [(found.start(), report[found.end() :]) for found in _TRACEBACK.finditer(report)]
+    ends += [(found.start(), found[1]) for found in _GROUP.finditer(report)]
+    return (max(ends)[1] if ends else report).strip()
+
+
+def raised(message: str, traceback: str, limits: Limits) -> SkillRaised | SkillAborted:
+    """The error for an exception that the skill let through."""
+    traceback = traceback[-MAX_TRACEBACK:]
+    if re.fullmatch(r"MemoryError(:.*)?", message, re.DOTALL):
+        return out_of_memory(limits, traceback)
+    return SkillRaised(shortened(message), traceback)
+
+
+def shortened(message: str) -> str:
+    return message if len(message) <= MAX_MESSAGE else f"{message[:MAX_MESSAGE]}…"
+
+
+def out_of_memory(limits: Limits, details: str = "") -> SkillAborted:
+    limit = limits.describe("skill_memory")
+    return SkillAborted(f"The skill needs more memory than {limit}.", details)
+
+
+def trapped(trap: str, printed: str, memory: int, limits: Limits) -> SkillAborted:
+    """The error for a trap. `printed` is the end of the guest's standard error."""
+    cause, details = root_cause(trap), f"{printed}\n{trap}".strip()[:MAX_TRACEBACK]
+    if "call stack exhausted" in cause:
+        limit = f"the limit of {WASM_STACK >> 20} MiB"
+        return SkillAborted(f"The skill recursed too deeply: its stack passed {limit}.", details)
+    if "fuel" in cause:
+        return SkillAborted(
+            "The skill handed over more data at once than its interface can carry. In "
+            "pharia:skill that is 2.7 MB of JSON; build with --target local for more.",
+            details,
+        )
+    if _OUT_OF_MEMORY.search(printed) or "exceeds memory limits" in cause:
+        return out_of_memory(limits, details)
+    message = f"The skill crashed ({cause})."
+    # A guest that is refused memory may abort without a word.
+    if memory > limits.skill_memory // 2:
+        message += f" It had {memory >> 20} MiB of memory, of {limits.describe('skill_memory')}."
+    return SkillAborted(message, details)

@@ -1,0 +1,81 @@
+"""From a file to a `Skill`."""
+
+import asyncio
+import hashlib
+import os
+import stat
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from wasmtime.component import Component
+
+from ..config.limits import Limits
+from . import worlds
+from .adapters.local import DraftRunner
+from .cache import CompileCache
+from .runtime import Runtime
+from .skill import NotLoadable, Skill
+
+Loaded = TypeVar("Loaded")
+
+_MAGIC = b"\0asm"
+_COMPONENT_LAYER = b"\x01\x00"
+
+
+class Sandbox:
+    """Loads components. Each call of one gets a fresh instance that is held to `limits`."""
+
+    def __init__(self, limits: Limits, cache_dir: Path) -> None:
+        self.limits, self.cache_dir = limits, cache_dir
+        self._runtime = Runtime(limits)
+        self._cache = CompileCache(self._runtime.engine, cache_dir / "compiled", 4 << 30)
+
+    @property
+    def guest_memory(self) -> int:
+        """The bytes that count towards `limits.total_skill_memory` now."""
+        return self._runtime.budget.used
+
+    async def load(self, path: Path) -> Skill:
+        """Raises `NotLoadable`. Later changes to the file do not affect the result."""
+        return await self._load(path, worlds.skill)
+
+    async def load_draft_runner(self, path: Path) -> DraftRunner:
+        return await self._load(path, worlds.draft_runner)
+
+    def close(self) -> None:
+        """End every compiler process, and every guest at its next check."""
+        self._runtime.close()
+        self._cache.close()
+
+    async def _load(self, path: Path, adapt: Callable[[Runtime, Component], Loaded]) -> Loaded:
+        try:
+            source, digest = await asyncio.to_thread(self._read, path)
+            component = await asyncio.to_thread(self._cache.get, digest)
+            if component is None:
+                compiling = asyncio.wrap_future(self._cache.compile(digest, source))
+                component = await asyncio.shield(compiling)
+            return await asyncio.to_thread(adapt, self._runtime, component)
+        except NotLoadable as error:
+            raise NotLoadable(f"Cannot load {path.name}: {error}.") from None
+
+    def _read(self, path: Path) -> tuple[bytes, str]:
+        limit = self.limits.component_size
+        try:
+            # Opening a named pipe would block for ever.
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise NotLoadable("it is not a file")
+            with path.open("rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                if size > limit:
+                    raise NotLoadable(f"it is larger than {self.limits.describe('component_size')}")
+                source = file.read(size)
+        except OSError as error:
+            raise NotLoadable(f"it cannot be read ({error.strerror})") from None
+        if not source.startswith(_MAGIC):
+            raise NotLoadable("it is no WebAssembly. Make a component with pharia-skill build")
+        if source[6:8] != _COMPONENT_LAYER:
+            raise NotLoadable(
+                "it is a core WebAssembly module, not a component. Make one with pharia-skill build"
+            )
+        return source, hashlib.sha256(source).hexdigest()

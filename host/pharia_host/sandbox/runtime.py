@@ -1,0 +1,50 @@
+"""What all instances share: the engine, its clock and the memory budget."""
+
+import threading
+import time
+
+from ..config.limits import Limits
+from .compiler import new_engine
+from .memory import MemoryBudget
+
+TICK = 0.02
+"""Seconds between the checks on a guest that computes without calling the host."""
+
+
+class Runtime:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.engine = new_engine()
+        self.budget = MemoryBudget(limits)
+        self.closed = False
+        self._running = 0
+        self._lock = threading.Lock()
+        self._ticking = False
+
+    def enter(self) -> None:
+        """A guest starts to run. The clock ticks only while one does."""
+        with self._lock:
+            if not self._ticking:
+                threading.Thread(target=self._tick, name="sandbox-clock", daemon=True).start()
+                self._ticking = True
+            self._running += 1
+
+    def leave(self) -> None:
+        with self._lock:
+            self._running -= 1
+
+    def close(self) -> None:
+        """Running guests end at their next check."""
+        self.closed = True
+
+    def _tick(self) -> None:
+        idle = 0.0
+        while True:
+            time.sleep(TICK)
+            self.engine.increment_epoch()
+            with self._lock:
+                idle = 0 if self._running else idle + TICK
+                # It lingers, so that calls in quick succession do not each start a thread.
+                if idle > 1:
+                    self._ticking = False
+                    return

@@ -1,0 +1,114 @@
+"""Which adapter serves a component, going by the names of its imports and exports."""
+
+import re
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple, cast
+
+from wasmtime.component import Component
+
+from ..csi.call import Call
+from ..errors import HostError, Overloaded
+from . import wasi
+from .adapters import local, pharia, pharia_0_3, pharia_0_4
+from .adapters.local import DraftRunner, LocalSkill
+from .adapters.pharia import PhariaSkill
+from .instance import Instance
+from .linking import Interface, Linked
+from .memory import survey
+from .runtime import Runtime
+from .skill import Context, NotLoadable, Skill
+
+_START_SECONDS = 10
+_NAME = re.compile(r"([^/]+)/([^@]+)@(0\.\d+|\d+)\.\S+")
+_LOCAL, _PHARIA = "pharia-local:skill", "pharia:skill"
+_IMPORTS: Mapping[tuple[str, str], Mapping[str, Interface]] = {
+    (_LOCAL, "1"): local.INTERFACES,
+    (_PHARIA, "0.3"): pharia_0_3.INTERFACES,
+    (_PHARIA, "0.4"): pharia_0_4.INTERFACES,
+    (_PHARIA, "0.5"): pharia_0_4.INTERFACES,
+}
+
+
+class Name(NamedTuple):
+    """`series` is the part of the version within which WIT keeps things compatible."""
+
+    package: str
+    interface: str
+    series: str
+
+
+def skill(runtime: Runtime, component: Component) -> Skill:
+    exports = _exports(runtime, component)
+    if any(name.package == _LOCAL and name.interface == "draft" for name in exports):
+        raise NotLoadable("it is the runner for drafts, not a skill")
+    for name, export in exports.items():
+        adapter = {_LOCAL: local, _PHARIA: pharia}.get(name.package)
+        if not adapter or name.interface not in adapter.HANDLERS:
+            continue
+        if (name.package, name.series) not in _IMPORTS:
+            raise NotLoadable(
+                f"it is built for {export}, and this host runs {_PHARIA} 0.3, 0.4 and 0.5 and "
+                f"{_LOCAL} 1. Rebuild it with this host's pharia-skill"
+            )
+        linked = _link(runtime, component, {export: adapter.SIGNATURES[name.interface]})
+        kind = adapter.HANDLERS[name.interface]
+        if adapter is local:
+            return LocalSkill(linked, export, kind)
+        # PhariaEngine reports 0.5 as 0.4 too.
+        return PhariaSkill(linked, export, kind, "0.3" if name.series == "0.3" else "0.4")
+    found = ", ".join(component.type.exports(runtime.engine)) or "nothing"
+    raise NotLoadable(f"it is a component but no skill (it exports {found})")
+
+
+def draft_runner(runtime: Runtime, component: Component) -> DraftRunner:
+    exports = _exports(runtime, component)
+    try:
+        names = {name: exports[Name(_LOCAL, name, "1")] for name in local.SIGNATURES}
+    except KeyError:
+        raise NotLoadable("it is no runner for drafts") from None
+    linked = _link(runtime, component, {names[name]: local.SIGNATURES[name] for name in names})
+    return DraftRunner(linked, names["draft"], {k: names[n] for n, k in local.HANDLERS.items()})
+
+
+def _parse(name: str) -> Name:
+    found = _NAME.fullmatch(name)
+    return Name(*found.groups()) if found else Name("", name, "")
+
+
+def _exports(runtime: Runtime, component: Component) -> dict[Name, str]:
+    return {_parse(name): name for name in component.type.exports(runtime.engine)}
+
+
+def _provide(imported: str) -> Interface | None:
+    package, interface, series = _parse(imported)
+    if package.startswith("wasi:") and series == "0.2":
+        return wasi.interface(f"{package.removeprefix('wasi:')}/{interface}")
+    return _IMPORTS.get((package, series), {}).get(interface)
+
+
+def _link(
+    runtime: Runtime, component: Component, exports: Mapping[str, Mapping[str, str]]
+) -> Linked:
+    linked = Linked(runtime, component, _provide)
+    for interface, signatures in exports.items():
+        linked.bind(interface, signatures)
+    try:
+        with _trial(linked) as instance:
+            linked.memories = survey(instance.handles.store)
+        # Again as a call does it, so that a component that can never start is reported now.
+        with _trial(linked):
+            pass
+    except Overloaded:
+        pass  # Only the second trial counts its memory, and a busy host is no fault of the file.
+    except HostError as error:
+        raise NotLoadable(f"it cannot start. {str(error).removesuffix('.')}") from None
+    return linked
+
+
+def _trial(linked: Linked) -> Instance:
+    deadline = time.monotonic() + _START_SECONDS
+    call = Call("", deadline=deadline, time_limit=f"the {_START_SECONDS} s that starting may take")
+    instance = Instance(linked, Context(call, cast(Any, None), lambda item: None, lambda _: None))
+    instance.describing = True
+    return instance
