@@ -2,7 +2,7 @@
 
 import dataclasses
 import shlex
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 
 from tokenizers import Tokenizer
@@ -29,7 +29,20 @@ from .model import Model, run_all
 
 
 class UnknownModel(NotFound):
-    """No alias has this name."""
+    def __init__(self, name: str, served: Iterable[str]) -> None:
+        shown = name[:200].encode(errors="replace").decode()
+        super().__init__(
+            f"Model '{shown}' is not served here (served: {', '.join(sorted(served))}).\n"
+            f"Add it with: pharia-host run --model {shlex.quote(shown)}=<model id or folder>"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelCard:
+    """`source` is the hub id, the folder or the name on a remote server."""
+
+    name: str
+    source: str
 
 
 class Inference:
@@ -58,8 +71,8 @@ class Inference:
     def stats(self) -> EngineStats:
         return self._local.stats
 
-    def models(self) -> list[str]:
-        return sorted(self._aliases)
+    def models(self) -> list[ModelCard]:
+        return [ModelCard(name, self.source(name)) for name in sorted(self._aliases)]
 
     def source(self, model: str) -> str:
         """The hub id, folder or remote name that an alias stands for."""
@@ -118,11 +131,7 @@ class Inference:
     def _resolve(self, name: str) -> ModelSettings:
         if settings := self._aliases.get(name):
             return settings
-        shown = name[:200].encode(errors="replace").decode()
-        raise UnknownModel(
-            f"Model '{shown}' is not served here (served: {', '.join(self.models())}).\n"
-            f"Add it with: pharia-host run --model {shlex.quote(shown)}=<model id or folder>"
-        )
+        raise UnknownModel(name, self._aliases)
 
 
 def _for_embedding(name: str) -> str:

@@ -1,0 +1,66 @@
+"""Failures in OpenAI's shape."""
+
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect
+
+from pharia_skill.csi import CsiError
+
+from ...errors import HostError, InvalidRequest, Unsatisfied
+from ...inference.service import UnknownModel
+from ..transport import error_headers, error_status, json_response
+
+log = logging.getLogger(__name__)
+
+_TYPES = {401: "authentication_error", 403: "permission_error"}
+_CODES: dict[type, str] = {UnknownModel: "model_not_found", Unsatisfied: "constraint_unsatisfied"}
+
+
+class BadParameter(InvalidRequest):
+    def __init__(self, parameter: str, problem: str) -> None:
+        super().__init__(f"'{parameter}' {problem}")
+        self.parameter = parameter
+
+
+def for_caller(error: Exception) -> CsiError:
+    if isinstance(error, CsiError):
+        return error
+    log.error("A request failed", exc_info=error)
+    return HostError("The host failed. Its log has the cause.")
+
+
+def error_body(error: CsiError) -> dict[str, Any]:
+    status = error_status(error)
+    usual = "invalid_request_error" if status < 500 else "server_error"
+    return {
+        "error": {
+            "message": str(error),
+            "type": _TYPES.get(status, usual),
+            "param": error.parameter if isinstance(error, BadParameter) else None,
+            "code": _CODES.get(type(error)),
+        }
+    }
+
+
+class OpenAiRoute(APIRoute):
+    """Gives that shape to every failure, those of authentication included."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_or_explain(request: Request) -> Response:
+            try:
+                return await handle(request)
+            except ClientDisconnect:
+                raise
+            except Exception as failure:
+                error = for_caller(failure)
+                response = json_response(error_body(error), error_status(error))
+                response.headers.update(error_headers(error))
+                return response
+
+        return handle_or_explain

@@ -1,0 +1,150 @@
+"""`/v1/chat/completions`, `/v1/completions`, `/v1/embeddings` and `/v1/models`."""
+
+import base64
+import struct
+import time
+import uuid
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from typing import TypeVar
+
+from fastapi import APIRouter, Request, Response
+
+from pharia_skill.csi.inference import (
+    ChatResponse,
+    Completion,
+    EmbeddingRequest,
+    MessageBegin,
+    TokenUsage,
+)
+
+from ...inference.service import ModelCard, UnknownModel
+from ..state import CsiDep, HostDep
+from ..transport import EventStream, frame, json_body, json_response, read_json, until_hang_up
+from . import replies
+from .constraints import Table
+from .errors import BadParameter, OpenAiRoute, error_body, for_caller
+from .requests import ChatBody, CompletionBody, EmbeddingBody, Generation
+
+router = APIRouter(prefix="/v1", tags=["openai"], route_class=OpenAiRoute)
+
+Event = TypeVar("Event")
+Reply = TypeVar("Reply", ChatResponse, Completion)
+
+
+def _example(**body: object) -> Table:
+    return json_body({"type": "object", "examples": [{"model": "default", **body}]})
+
+
+@router.post(
+    "/chat/completions", openapi_extra=_example(messages=[{"role": "user", "content": "Hello!"}])
+)
+async def create_chat_completion(request: Request, csi: CsiDep) -> Response:
+    """Answer a conversation, with tools and response formats enforced."""
+    body = ChatBody.read(await read_json(request))
+    requests = body.requests()
+    if body.stream:
+        head = _head("chatcmpl", "chat.completion.chunk", body)
+        return await _stream(request, body, head, csi.chat_stream(requests[0]), replies.chat_delta)
+    responses = await until_hang_up(request.receive, csi.chat_concurrent(requests))
+    return _whole(body, _head("chatcmpl", "chat.completion", body), responses, replies.chat_choice)
+
+
+@router.post("/completions", openapi_extra=_example(prompt="Once upon a time", max_tokens=32))
+async def create_completion(request: Request, csi: CsiDep, host: HostDep) -> Response:
+    """Continue a prompt, with no chat template."""
+    body = CompletionBody.read(await read_json(request))
+    requests = body.requests(host.settings.limits)
+    head = _head("cmpl", "text_completion", body)
+    if body.stream:
+        events = csi.completion_stream(requests[0])
+        return await _stream(request, body, head, events, replies.CompletionDeltas())
+    completions = await until_hang_up(request.receive, csi.complete_concurrent(requests))
+    return _whole(body, head, completions, replies.completion_choice)
+
+
+@router.post("/embeddings", openapi_extra=_example(model="embedding", input=["Hello!"]))
+async def create_embeddings(request: Request, csi: CsiDep) -> Response:
+    """A vector of length 1 for each text."""
+    body = EmbeddingBody.read(await read_json(request))
+    work = csi.embed_concurrent([EmbeddingRequest(body.model, body.input)])
+    (result,) = await until_hang_up(request.receive, work)
+    size = len(result.vectors[0])
+    if body.dimensions not in (None, size):
+        raise BadParameter("dimensions", f"can only be {size} for model '{body.model}'.")
+    encode = _base64 if body.encoding_format == "base64" else list
+    data = [
+        {"object": "embedding", "index": index, "embedding": encode(vector)}
+        for index, vector in enumerate(result.vectors)
+    ]
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), result.usage.prompt)
+    return json_response({"object": "list", "data": data, "model": body.model, "usage": usage})
+
+
+@router.get("/models")
+async def list_models(csi: CsiDep) -> Response:
+    """The aliases that the caller may use."""
+    return json_response({"object": "list", "data": [_model(card) for card in csi.models()]})
+
+
+@router.get("/models/{name:path}")
+async def retrieve_model(name: str, csi: CsiDep) -> Response:
+    cards = {card.name: card for card in csi.models()}
+    if name not in cards:
+        raise UnknownModel(name, cards)
+    return json_response(_model(cards[name]))
+
+
+def _model(card: ModelCard) -> Table:
+    return {"id": card.name, "object": "model", "created": 0, "owned_by": "pharia-local"}
+
+
+def _base64(vector: list[float]) -> str:
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+
+
+def _head(prefix: str, kind: str, body: Generation) -> Table:
+    identity = f"{prefix}-{uuid.uuid4().hex}"
+    return {"id": identity, "object": kind, "created": int(time.time()), "model": body.model}
+
+
+def _whole(
+    body: Generation, head: Table, results: Sequence[Reply], choice: Callable[[Reply], Table]
+) -> Response:
+    # The `n` choices for one prompt pay for it once.
+    prompt = sum(result.usage.prompt for result in results[:: body.n])
+    tokens = TokenUsage(prompt, sum(result.usage.completion for result in results))
+    choices = [{"index": index, **choice(result)} for index, result in enumerate(results)]
+    return json_response({**head, "choices": choices, "usage": replies.usage(tokens)})
+
+
+async def _stream(
+    request: Request,
+    body: Generation,
+    head: Table,
+    events: AsyncGenerator[Event, None],
+    choice: Callable[[Event], Table],
+) -> Response:
+    """The status waits for the first token, so that a refusal is an HTTP error."""
+
+    async def opening() -> list[Event]:
+        first = await anext(events)
+        return [first, await anext(events)] if isinstance(first, MessageBegin) else [first]
+
+    def chunk(event: Event) -> str:
+        if not isinstance(event, TokenUsage):
+            return frame({**head, "choices": [{"index": 0, **choice(event)}]})
+        wanted = body.stream_options.include_usage
+        return frame({**head, "choices": [], "usage": replies.usage(event)}) if wanted else ""
+
+    async def frames(first: list[Event]) -> AsyncGenerator[str, None]:
+        try:
+            async with aclosing(events):
+                yield "".join(map(chunk, first))
+                async for event in events:
+                    yield chunk(event)
+        except Exception as error:
+            yield frame(error_body(for_caller(error)))
+        yield "data: [DONE]\n\n"
+
+    return EventStream(frames(await until_hang_up(request.receive, opening())))
