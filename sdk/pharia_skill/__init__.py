@@ -82,6 +82,7 @@ from .csi import (
     YesNo,
     YesNoAnswer,
 )
+from .decorators import agent, message_stream, skill
 from .message_stream import (
     AgentInput,
     AgentMessage,
@@ -180,4 +181,7 @@ __all__ = [
     "Without",
     "YesNo",
     "YesNoAnswer",
+    "agent",
+    "message_stream",
+    "skill",
 ]

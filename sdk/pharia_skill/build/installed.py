@@ -1,0 +1,103 @@
+"""Installed packages, by their records: which files are theirs, and which others they need."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import PathDistribution
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from .libraries import PROVIDED
+
+NATIVE_SUFFIXES = (".so", ".pyd", ".dylib", ".dll")
+
+# Native code may be an optional speed-up, which only importing can tell. Beyond this size the
+# package is something like torch, and not worth the try.
+_LARGEST_WITH_NATIVE_CODE = 16 << 20
+_GUEST = {
+    "python_version": "3.14",
+    "python_full_version": "3.14.0",
+    "sys_platform": "wasi",
+    "platform_system": "wasi",
+    "platform_machine": "wasm32",
+}
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str
+    files: dict[str, Path]
+    """What goes into the component, by its path below the packages' folder."""
+    native: frozenset[str]
+    """Its top-level modules, if it has native code."""
+
+
+def has_records(base: Path) -> bool:
+    return base.name in ("site-packages", "dist-packages")
+
+
+def packages(wanted: set[tuple[Path, str]]) -> Iterator[Package]:
+    """The owners of these paths, each relative to its base, and all that they require."""
+    pending = [(owner, "") for base, path in sorted(wanted) for owner in _owners(base, path)]
+    seen: set[tuple[Path, str]] = set()
+    while pending:
+        info, extra = pending.pop()
+        if (info, extra) in seen or _name(info) in PROVIDED:
+            continue
+        seen.add((info, extra))
+        if not extra:
+            package = _package(info)
+            yield package
+            if not package.files:
+                continue
+        for required in _requirements(info, extra):
+            for other in info.parent.glob("*.dist-info"):
+                if _name(other) == _normal(required.name):
+                    pending += [(other, each) for each in ("", *required.extras)]
+
+
+def _normal(name: str) -> str:
+    return re.sub(r"[-_.]+", "_", name).lower()
+
+
+def _name(info: Path) -> str:
+    return _normal(info.name.partition("-")[0])
+
+
+def _owners(base: Path, path: str) -> list[Path]:
+    # Searching the text is many times faster than `importlib.metadata.packages_distributions`.
+    line = f"\n{path},".encode()
+    records = sorted(base.glob("*.dist-info/RECORD"))
+    return [record.parent for record in records if line in b"\n" + record.read_bytes()]
+
+
+def _requirements(info: Path, extra: str) -> Iterator[Requirement]:
+    for line in PathDistribution(info).requires or ():
+        try:
+            requirement = Requirement(line)
+        except InvalidRequirement:
+            continue
+        if not requirement.marker or requirement.marker.evaluate({**_GUEST, "extra": extra}):
+            yield requirement
+
+
+def _package(info: Path) -> Package:
+    distribution = PathDistribution(info)
+    recorded = [file for file in distribution.files or () if file.parts[0] != ".."]
+    native: frozenset[str] = frozenset()
+    if any(file.suffix in NATIVE_SUFFIXES for file in recorded):
+        modules = (file for file in recorded if file.suffix in (".py", *NATIVE_SUFFIXES))
+        native = frozenset(file.parts[0].partition(".")[0] for file in modules)
+        if sum(file.size or 0 for file in recorded) > _LARGEST_WITH_NATIVE_CODE:
+            recorded = []
+    files = {
+        file.as_posix(): path
+        for file in recorded
+        if file.suffix not in (".pyc", ".pyi", *NATIVE_SUFFIXES)
+        and "tests" not in file.parts
+        # This one may hold the address that the package came from, with its password.
+        and file.name not in ("RECORD", "direct_url.json")
+        and (path := info.parent / file).is_file()
+    }
+    return Package(distribution.name, files, native)

@@ -1,0 +1,146 @@
+"""`pharia-skill build`."""
+
+import os
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+import click
+
+from ..definition import Kind
+
+_KINDS: dict[str | None, Kind] = {"skill": "function", "message-stream-skill": "message_stream"}
+
+
+@click.command()
+@click.argument("skill", metavar="MODULE_OR_PATH")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path, readable=False),
+    help="The file to write, or a folder for it.  [default: ./NAME.wasm]",
+)
+@click.option(
+    "--target",
+    type=click.Choice(["local", "pharia"]),
+    default="local",
+    show_default=True,
+    help="`pharia` also runs on PhariaEngine, and has only what that offers.",
+)
+@click.option(
+    "-p",
+    "--source-path",
+    "source_paths",
+    multiple=True,
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Another folder with the skill's modules. Repeatable.",
+)
+@click.option(
+    "--skill-type",
+    type=click.Choice(["skill", "message-stream-skill"]),
+    help="The kind of skill.  [default: that of its decorator]",
+)
+@click.option(
+    "--interactive/--no-interactive",
+    default=True,
+    help="On a terminal, offer to publish the component if SKILL_REGISTRY is set.",
+)
+@click.option(
+    "--unstable/--no-unstable",
+    expose_value=False,
+    help="Has no effect, since no part of the interface is unstable.",
+)
+def build(
+    skill: str,
+    output: Path | None,
+    target: Literal["local", "pharia"],
+    source_paths: tuple[Path, ...],
+    skill_type: str | None,
+    interactive: bool,
+) -> None:
+    """Compile a skill to a WebAssembly component.
+
+    The skill is a file (haiku.py), a package's folder, or a module's name (skills.haiku).
+    """
+    from ..build import collection, component, discovery
+    from ..build.errors import BuildError
+
+    started = time.monotonic()
+    try:
+        source = discovery.find(skill, _KINDS.get(skill_type), source_paths)
+        destination = _destination(output, source.name)
+        sources = collection.collect(source)
+        with _progress() as progress:
+            built = component.build(sources, target, progress)
+    except BuildError as error:
+        if error.details:
+            click.echo(f"{error.details.rstrip()}\n", err=True)
+        raise click.ClickException(str(error)) from None
+    for warning in built.warnings:
+        click.echo(f"Warning: {warning}", err=True)
+    _place(built.path, destination)
+    click.echo(
+        f"Built {destination} ({source.kind.replace('_', ' ')}, target {target}, "
+        f"{destination.stat().st_size / 1e6:.1f} MB) in {time.monotonic() - started:.1f} s"
+    )
+    if interactive and sys.stdin.isatty() and sys.stdout.isatty():
+        _offer_to_publish(destination)
+
+
+def _destination(output: Path | None, name: str) -> Path:
+    if output is None or output.is_dir():
+        return (output or Path()) / f"{name}.wasm"
+    if output.suffix != ".wasm":
+        raise click.BadParameter(
+            f"'{output}' is neither an existing folder nor a name that ends in .wasm.",
+            param_hint="--output",
+        )
+    return output
+
+
+def _place(built: Path, destination: Path) -> None:
+    """Replace, never rewrite: a host may be watching the folder."""
+    staged = destination.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(built, staged)
+        staged.replace(destination)
+    except OSError as error:
+        raise click.ClickException(f"Cannot write {destination}: {error.strerror}.") from None
+    finally:
+        with suppress(OSError):
+            staged.unlink()
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    """A spinner with a clock on a terminal, and otherwise a line for each step."""
+    if not sys.stderr.isatty():
+        yield lambda step: click.echo(f"{step}...", err=True)
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+
+    columns = (SpinnerColumn(), "{task.description}", TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("Building")
+        yield lambda step: bar.update(task, description=step)
+
+
+def _offer_to_publish(component: Path) -> None:
+    from dotenv import dotenv_values, find_dotenv
+
+    from .publish import publish
+
+    registry = {**dotenv_values(find_dotenv(usecwd=True)), **os.environ}.get("SKILL_REGISTRY")
+    if registry and click.confirm(f"Publish it to {registry}?"):
+        name = click.prompt("Name", default=component.stem)
+        tag = click.prompt("Tag", default="latest")
+        arguments = [f"--name={name}", f"--tag={tag}", "--", str(component)]
+        with publish.make_context("publish", arguments) as context:
+            publish.invoke(context)

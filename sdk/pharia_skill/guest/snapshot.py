@@ -1,0 +1,81 @@
+"""The guest's start. It runs once, while building, and the component is its memory afterwards."""
+
+import gc
+import json
+from pathlib import Path
+
+from ..definition import Definition, Failure
+from . import loading
+from .bundle import Bundle
+from .files import EmbeddedFiles
+from .randomness import Generators
+from .warming import warm
+
+# componentize-py mounts the folders of its Python path by number.
+_LIBRARIES, _JOB = "/0", Path("/1")
+_STANDARD_LIBRARY = "/python"
+_USELESS_HERE = {
+    "__pycache__",
+    "_pyrepl",
+    "curses",
+    "ensurepip",
+    "idlelib",
+    "pydoc_data",
+    "test",
+    "tkinter",
+    "turtledemo",
+    "venv",
+}
+
+
+def exports(target: str) -> dict[str, type]:
+    """The classes of the world's exports. `target` is "local", "pharia" or "draft".
+
+    The build reads what went wrong, or might, from `report.json`.
+    """
+    files = EmbeddedFiles()
+    files.capture(_STANDARD_LIBRARY, _USELESS_HERE, lambda name: name.endswith(".py"))
+    files.capture(_LIBRARIES, {"__pycache__"}, lambda name: not name.endswith(".so"))
+    files.install()
+    warm()
+    if target == "draft":
+        from . import draft
+
+        classes = draft.exports(files)
+    else:
+        classes = _built(target, files)
+    # A collection in a call would touch, and so copy, every page of the snapshot.
+    gc.collect()
+    gc.freeze()
+    return classes
+
+
+def _built(target: str, files: EmbeddedFiles) -> dict[str, type]:
+    bundle = Bundle.unpack((_JOB / "bundle").read_bytes())
+    generators = Generators()
+    try:
+        with generators.watched():
+            definition = loading.load(bundle, files)
+            warnings = loading.import_ahead(bundle)
+        with loading.explained(bundle):
+            _ = definition.metadata
+    except Failure as failure:
+        _report(error=failure.message, traceback=failure.traceback)
+        raise
+    _report(warnings=warnings)
+
+    def begin() -> Definition:
+        generators.renew()
+        return definition
+
+    if target == "pharia":
+        from . import pharia
+
+        return pharia.exports(bundle.kind, begin)
+    from . import local
+
+    return local.exports(bundle.kind, begin)
+
+
+def _report(**findings: object) -> None:
+    (_JOB / "report.json").write_text(json.dumps(findings))
