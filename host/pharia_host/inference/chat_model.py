@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator
 
+from pharia_skill.csi.decisions import Decision, DecisionRequest
 from pharia_skill.csi.inference import (
     ChatEvent,
     ChatRequest,
@@ -14,6 +15,8 @@ from pharia_skill.csi.inference import (
 from ..config.limits import Limits
 from ..engine.client import Engine
 from ..engine.jobs import Caller, ModelInfo, ModelSpec
+from .decisions.likelihood import Likelihoods
+from .decisions.questions import decide_each
 from .explanation import Explainer
 from .local import LocalBackend
 from .model import Model
@@ -28,6 +31,9 @@ class ChatModel(Model):
         self._backend = LocalBackend(engine, spec, info, limits, format)
         tokenizer = self._backend.tokenizer
         self._explainer = Explainer(engine, spec.name, info.context_length, tokenizer, limits)
+        self._likelihoods = Likelihoods(
+            engine, spec.name, info.context_length, tokenizer, self._backend.answer_prompt
+        )
 
     def chat_stream(self, request: ChatRequest, caller: Caller) -> AsyncGenerator[ChatEvent, None]:
         return self._backend.chat_stream(request, caller)
@@ -39,3 +45,6 @@ class ChatModel(Model):
 
     async def explain(self, request: ExplanationRequest, caller: Caller) -> list[TextScore]:
         return await self._explainer.explain(request, caller)
+
+    async def decide(self, request: DecisionRequest, caller: Caller) -> Decision:
+        return await decide_each(request, caller, self._likelihoods.weigh)

@@ -15,7 +15,8 @@ from ..engine.jobs import Caller, ModelInfo, ModelSpec, Read
 from ..errors import InvalidRequest
 from .checkpoints import Floats, read_tensors
 from .downloads import BadModel, ModelFiles
-from .model import Model, run_all
+from .fan_out import run_all
+from .model import Model
 
 _POOLING_FLAGS = {
     "pooling_mode_cls_token": "cls",

@@ -9,7 +9,7 @@ from ..config.limits import Limits
 from ..engine.client import Engine
 from ..engine.jobs import Caller, Score
 from ..errors import InvalidRequest
-from .model import run_all
+from .fan_out import run_all
 from .spans import Span, find_spans, without
 from .tokenizer import Tokenizer
 

@@ -1,8 +1,7 @@
 """What a served model may be asked. Each kind overrides what it can do and refuses the rest."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Iterable
-from typing import ClassVar, TypeVar
+from collections.abc import AsyncGenerator
+from typing import ClassVar
 
 from pharia_skill.csi.decisions import Decision, DecisionRequest
 from pharia_skill.csi.inference import (
@@ -18,8 +17,6 @@ from pharia_skill.csi.inference import (
 
 from ..engine.jobs import Caller
 from ..errors import InvalidRequest
-
-Result = TypeVar("Result")
 
 
 class Model:
@@ -48,24 +45,3 @@ class Model:
 
     def _cannot(self, name: str, action: str) -> InvalidRequest:
         return InvalidRequest(f"Model '{name}' cannot {action}. It is {self.purpose}.")
-
-
-async def run_all(jobs: Iterable[Awaitable[Result]], at_once: int = 128) -> list[Result]:
-    """The results in order. One failure cancels the rest, and is raised as it is.
-
-    Jobs are taken from `jobs` only as they start, so a generator keeps their inputs out of memory.
-    """
-    pending = enumerate(jobs)
-    results: dict[int, Result] = {}
-
-    async def work() -> None:
-        for number, job in pending:
-            results[number] = await job
-
-    workers = [asyncio.create_task(work()) for _ in range(at_once)]
-    try:
-        await asyncio.gather(*workers)
-    finally:
-        for worker in workers:
-            worker.cancel()
-    return [results[number] for number in range(len(results))]

@@ -24,8 +24,9 @@ from ..config.settings import Settings
 from ..engine.jobs import Caller, EngineStats
 from ..errors import InvalidRequest, NotFound
 from . import validation
+from .fan_out import run_all
 from .loading import LocalModels
-from .model import Model, run_all
+from .model import Model
 
 
 class UnknownModel(NotFound):

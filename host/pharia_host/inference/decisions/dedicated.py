@@ -1,20 +1,18 @@
 """Decisions by a Decision 2.0 checkpoint: one forward pass per question."""
 
 import asyncio
-import functools
-import math
 from itertools import accumulate, chain
 
-from pharia_skill.csi.decisions import Answer, Decision, DecisionRequest, Question
-from pharia_skill.csi.inference import TokenUsage
+from pharia_skill.csi.decisions import Decision, DecisionRequest, Question
 from pharia_skill.csi.wire.decisions import as_text, question_type
 
 from ...engine.client import Engine
 from ...engine.jobs import Caller, ModelInfo, ModelSpec, Read
-from ...errors import InvalidRequest, Unavailable
-from ..model import Model, run_all
+from ...errors import InvalidRequest
+from ..model import Model
 from ..tokenizer import Tokenizer
 from .package import Package
+from .questions import Asked, Weighed, decide_each
 
 _SUFFIX = "\n\nSelect the single option best supported by the context and instructions.\nDecision:"
 
@@ -51,44 +49,24 @@ class DecisionModel(Model):
         self._tokenizer = tokenizer
 
     async def decide(self, request: DecisionRequest, caller: Caller) -> Decision:
-        jobs = await asyncio.to_thread(self._jobs, request, caller)
-        first, *rest = (
-            functools.partial(self._answer, question, job)
-            for question, job in zip(request.questions.values(), jobs, strict=True)
-        )
-        # The first pass leaves the state in the engine's cache for the rest.
-        answers = [await first(), *await run_all(ask() for ask in rest)]
-        usage = TokenUsage(sum(len(job.tokens) for job in jobs), 0)
-        return Decision(dict(zip(request.questions, answers, strict=True)), usage)
+        return await decide_each(request, caller, self._weigh)
 
-    def _jobs(self, request: DecisionRequest, caller: Caller) -> list[Read]:
-        state = as_text(request.state)
-        jobs = []
-        for name, question in request.questions.items():
-            if len(question.criteria) > self._package.max_options:
-                raise InvalidRequest(
-                    f"Question '{name}' has {len(question.criteria)} options, but model "
-                    f"'{request.model}' takes at most {self._package.max_options}."
-                )
-            pieces = list(map(self._tokenizer.encode_plain, prompt_pieces(state, question)))
-            tokens = list(chain.from_iterable(pieces))
-            check_length(name, len(tokens), request.model, self._max_tokens)
-            ends = [length - 1 for length in accumulate(map(len, pieces))]
-            jobs.append(Read(self._name, tokens, ends[1:], caller))
-        return jobs
-
-    async def _answer(self, question: Question, job: Read) -> Answer:
+    async def _weigh(self, asked: Asked) -> Weighed:
+        job = await asyncio.to_thread(self._job, asked)
         states = await self._engine.read(job)
         logits = await asyncio.to_thread(self._package.head.logits, states[:-1], states[-1])
-        if not all(map(math.isfinite, logits)):
-            raise Unavailable(f"Model '{self._name}' gave scores that are not numbers.")
-        kind = question_type(question)
-        return question.answer(self._package.calibration.probabilities(kind, logits.tolist()))
+        kind, calibration = question_type(asked.question), self._package.calibration
+        return Weighed(calibration.probabilities(kind, logits.tolist()), len(job.tokens))
 
-
-def check_length(question: str, tokens: int, model: str, limit: int) -> None:
-    if tokens > limit:
-        raise InvalidRequest(
-            f"Question '{question}' with the state and its options has {tokens:,} tokens, but "
-            f"model '{model}' reads at most {limit:,}. Shorten the state, or decide on its chunks."
-        )
+    def _job(self, asked: Asked) -> Read:
+        """Each option is read at the last token of its piece, and the query at the very last."""
+        if (options := len(asked.question.criteria)) > self._package.max_options:
+            raise InvalidRequest(
+                f"Question '{asked.name}' has {options} options, but model '{asked.model}' "
+                f"takes at most {self._package.max_options}."
+            )
+        pieces = list(map(self._tokenizer.encode_plain, prompt_pieces(asked.state, asked.question)))
+        ends = list(accumulate(map(len, pieces)))
+        asked.check_length(ends[-1], self._max_tokens)
+        tokens = list(chain.from_iterable(pieces))
+        return Read(self._name, tokens, [end - 1 for end in ends[1:]], asked.caller)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..checkpoints import Floats
+from .questions import softmax
 
 _erf = np.vectorize(math.erf, otypes=[np.float32])
 
@@ -56,10 +57,3 @@ class Calibration:
     def probabilities(self, kind: str, logits: Sequence[float]) -> list[float]:
         offsets = self.offsets.get(len(logits), 0) if kind == "score" else 0
         return softmax((np.add(logits, offsets) / self.temperatures.get(kind, 1)).tolist())
-
-
-def softmax(logits: Sequence[float]) -> list[float]:
-    highest = max(logits)
-    weights = [math.exp(logit - highest) for logit in logits]
-    total = sum(weights)
-    return [weight / total for weight in weights]

@@ -1,0 +1,61 @@
+"""What both ways of deciding share: the questions of a request, asked one by one."""
+
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from pharia_skill.csi.decisions import Decision, DecisionRequest, Question
+from pharia_skill.csi.inference import TokenUsage
+from pharia_skill.csi.wire.decisions import as_text
+
+from ...engine.jobs import Caller
+from ...errors import InvalidRequest, Unavailable
+from ..fan_out import run_after_first
+
+_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Asked:
+    model: str
+    state: str
+    name: str
+    question: Question
+    caller: Caller
+
+    def check_length(self, tokens: int, limit: int) -> None:
+        if tokens > limit:
+            raise InvalidRequest(
+                f"Question '{self.name}' has {tokens:,} tokens with the state and its options, but "
+                f"model '{self.model}' reads at most {limit:,}. Shorten the state, or chunk it."
+            )
+
+
+@dataclass(frozen=True)
+class Weighed:
+    """A probability for each option, in order, and the tokens that were read for it."""
+
+    probabilities: list[float]
+    tokens: int
+
+
+async def decide_each(
+    request: DecisionRequest, caller: Caller, weigh: Callable[[Asked], Awaitable[Weighed]]
+) -> Decision:
+    state = as_text(request.state)
+    questions = [Asked(request.model, state, *named, caller) for named in request.questions.items()]
+    results = await run_after_first(map(weigh, questions), _AT_ONCE)
+    if not all(math.isfinite(sum(result.probabilities)) for result in results):
+        raise Unavailable(f"Model '{request.model}' gave scores that are not numbers.")
+    answers = {
+        asked.name: asked.question.answer(result.probabilities)
+        for asked, result in zip(questions, results, strict=True)
+    }
+    return Decision(answers, TokenUsage(sum(result.tokens for result in results), 0))
+
+
+def softmax(logits: list[float]) -> list[float]:
+    highest = max(logits)
+    weights = [math.exp(logit - highest) for logit in logits]
+    total = math.fsum(weights)
+    return [weight / total for weight in weights]
