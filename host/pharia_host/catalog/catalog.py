@@ -1,23 +1,33 @@
 """Which skills exist, and the loaded form of each."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from ..config.namespaces import NamespaceSettings
 from ..config.settings import Settings
-from ..sandbox.skill import Skill
+from ..sandbox.host import Sandbox
+from ..sandbox.skill import NotLoadable, Skill
 from ..tools.toolbox import Toolbox
 from .builtin import Diagnostics
 from .cache import SkillCache
 from .directory import Directory
+from .listed import Listed
 from .namespace import Namespace, SkillType
 from .slot import Loader, UnknownSkill
+from .sources import FolderSource, RegistrySource, Source
+from .store import Store
 from .tasks import Tasks
+from .team_file import TeamFile
 from .version import Version
 
-if TYPE_CHECKING:
-    from ..sandbox.host import Sandbox
+try:
+    from ..sandbox.drafts import Drafts, draft_stamp
+except ImportError:
+    Drafts, draft_stamp = id, None
+
+log = logging.getLogger(__name__)
 
 OnFetch = Callable[[str, str, float], None]
 """Told a skill's namespace and name, and the seconds that it took to fetch and load."""
@@ -27,44 +37,46 @@ class Catalog:
     def __init__(
         self,
         settings: Settings,
-        sandbox: "Sandbox",
+        sandbox: Sandbox,
         toolbox: Toolbox,
         on_fetch: OnFetch | None = None,
     ) -> None:
         self._settings = settings
         self._sandbox = sandbox
+        self._drafts = Drafts(sandbox)
         self._toolbox = toolbox
         self._on_fetch = on_fetch
-        self._tasks = Tasks()
-        self._cache = SkillCache(settings.skill_cache.memory)
-        try:
-            from ..sandbox.drafts import Drafts, draft_stamp
-
-            self._drafts = Drafts(sandbox)
-            stamp = draft_stamp if settings.serves_drafts else None
-        except ImportError:
-            stamp = None
-        loader = Loader(self._load, self._cache, self._tasks)
+        self._loader = Loader(self._load, SkillCache(settings.skill_cache.memory), Tasks())
+        self._store = Store(settings.data_dir / "skills", settings.skill_cache.disk)
         self._namespaces: dict[str, Namespace] = {Diagnostics.NAME: Diagnostics(settings.models)}
         for name, namespace in settings.namespaces.items():
-            if namespace.directory is not None:
-                self._namespaces[name] = Directory(name, namespace.directory, loader, stamp)
+            self._namespaces[name] = self._namespace(name, namespace)
+        self._listed = [found for found in self._namespaces.values() if isinstance(found, Listed)]
 
     async def start(self) -> None:
-        await self._toolbox.configure(Diagnostics.NAME, [], list(Diagnostics.TOOLS))
-        for name, namespace in self._settings.namespaces.items():
-            await self._toolbox.configure(name, namespace.mcp_servers, namespace.native_tools)
-        await asyncio.gather(*(namespace.start() for namespace in self._namespaces.values()))
+        """Returns once every skill has loaded or failed. From then on, changes are polled for."""
+        await self._toolbox.configure(Diagnostics.NAME, [], Diagnostics.TOOLS)
+        for name, settings in self._settings.namespaces.items():
+            await self._toolbox.configure(name, settings.mcp_servers, settings.native_tools)
+        tasks = self._loader.tasks
+        await asyncio.gather(*(tasks.spawn(found.start()) for found in self._namespaces.values()))
+        for name, namespace in self._namespaces.items():
+            tasks.spawn(self._watch(name, namespace))
 
     async def close(self) -> None:
-        await self._tasks.close()
+        await self._loader.tasks.close()
+        for namespace in self._listed:
+            await namespace.close()
 
     async def get(self, namespace: str, name: str) -> Skill:
         if namespace not in self._namespaces:
-            raise UnknownSkill(f"There is no namespace '{namespace}'.")
+            raise UnknownSkill(
+                f"There is no namespace '{namespace}' (there are: {', '.join(self.namespaces())})."
+            )
         return await self._namespaces[namespace].get(name)
 
     def names(self, type: SkillType | None = None) -> list[str]:
+        """Each listed skill as `namespace/name`, even one that cannot be loaded."""
         return sorted(
             f"{prefix}/{name}"
             for prefix, namespace in self._namespaces.items()
@@ -76,15 +88,43 @@ class Catalog:
         return sorted(self._namespaces)
 
     def cached(self) -> list[str]:
-        return self._cache.paths()
+        """The skills that are loaded."""
+        return self._loader.cache.paths()
 
     async def evict(self, namespace: str, name: str) -> bool:
+        """Unload a skill, so that its next call looks for its newest version."""
         return namespace in self._namespaces and self._namespaces[namespace].evict(name)
+
+    def _namespace(self, name: str, settings: NamespaceSettings) -> Namespace:
+        if settings.directory is not None:
+            stamp = draft_stamp if self._settings.serves_drafts else None
+            return Directory(name, settings.directory, self._loader, stamp)
+        source: Source = FolderSource(settings.path)
+        if settings.registry is not None:
+            source = RegistrySource(name, settings, self._store, self._settings.limits)
+        url = settings.config_url
+        file = None if url is None else TeamFile(name, url, settings, self._store)
+        return Listed(name, settings, source, file, self._loader, self._toolbox)
+
+    async def _watch(self, name: str, namespace: Namespace) -> None:
+        """Each namespace has its own loop, so that a slow registry holds up no other."""
+        while True:
+            if isinstance(namespace, Listed):
+                self._store.prune({digest for each in self._listed for digest in each.digests()})
+            await asyncio.sleep(self._settings.namespace_update_interval)
+            try:
+                await namespace.refresh()
+            except Exception:
+                log.exception("Updating the namespace '%s' failed. It will be tried again.", name)
 
     async def _load(self, namespace: str, name: str, version: Version) -> Skill:
         started = time.perf_counter()
         path = await version.fetch()
-        skill = await (self._drafts if version.draft else self._sandbox).load(path)
+        try:
+            skill = await (self._drafts.load(path) if version.draft else self._sandbox.load(path))
+        except NotLoadable as error:
+            # The slot names the version, which says more than a pulled file's name does.
+            raise NotLoadable(str(error).removeprefix(f"Cannot load {path.name}: ")) from error
         if self._on_fetch is not None:
             self._on_fetch(namespace, name, time.perf_counter() - started)
         return skill

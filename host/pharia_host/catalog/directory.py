@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..sandbox.skill import Skill
+from .complaint import Complaint
 from .namespace import SkillType, unknown_skill
 from .slot import Loader, Slot
 from .version import FileVersion, component_file
@@ -34,7 +35,7 @@ class Directory:
         self._loader = loader
         self._draft_stamp = draft_stamp
         self._slots: dict[str, Slot] = {}
-        self._unreadable = False
+        self._unreadable = Complaint()
 
     async def start(self) -> None:
         await self.refresh()
@@ -95,11 +96,9 @@ class Directory:
         try:
             stems = {entry.stem for entry in self._folder.iterdir()}
         except OSError as error:
-            if not self._unreadable:
-                log.error("Cannot read the skills in %s: %s.", self._folder, error.strerror)
-            self._unreadable = True
+            self._unreadable.make(f"Cannot read the skills in {self._folder}: {error.strerror}.")
             return set()
-        self._unreadable = False
+        self._unreadable.withdraw()
         return stems
 
     def _advice(self, name: str) -> str:

@@ -7,9 +7,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ..errors import HostError, InvalidRequest, Unavailable
+from ..errors import HostError, InvalidRequest
 from ..sandbox.skill import NotLoadable, Skill, SkillRaised
 from .cache import SkillCache
+from .complaint import Complaint
 from .tasks import Tasks
 from .version import Version
 
@@ -54,12 +55,12 @@ class Slot:
         self._loader = loader
         self._loads: dict[Version, asyncio.Task[Skill]] = {}
         self._refusal: _Refusal | None = None
-        self._complaint = ""
+        self._complaint = Complaint()
 
     def offer(self, version: Version) -> None:
         """Make `version` the one to serve. It loads in the background."""
         if version != self.wanted:
-            self._complaint = ""
+            self._complaint.withdraw()
         self.wanted = version
         if version != self.good and not self._refused(version):
             self._begin(version)
@@ -90,12 +91,9 @@ class Slot:
         self.wanted = self.good = None
         self.evict()
 
-    def complain(self, message: str) -> None:
-        """Log a fault once, however often it is met."""
-        if message != self._complaint:
-            self._complaint = message
-            fallback = f" Still serving its last good version, {self.good}." if self.good else ""
-            log.error("%s%s", message, fallback)
+    def fallback(self) -> str:
+        """What the log adds to a fault."""
+        return f"Still serving its last good version, from {self.good}." if self.good else ""
 
     def _refused(self, version: Version) -> _Refusal | None:
         refusal = self._refusal
@@ -127,9 +125,7 @@ class Slot:
             self._failed(version, message)
             if isinstance(error, NotLoadable) and not version.draft:
                 self._refusal = _Refusal(version, message, time.monotonic() + _REFUSAL_SECONDS)
-            raise (NotLoadable if isinstance(error, NotLoadable) else Unavailable)(
-                message
-            ) from error
+            raise NotLoadable(message) from error
         finally:
             del self._loads[version]
         if version in (self.wanted, self.good):
@@ -150,4 +146,4 @@ class Slot:
             cache.drop(self.path)
         elif self.good is not None and not self.good.durable:
             cache.pin(self.path)
-        self.complain(message)
+        self._complaint.make(message, self.fallback())

@@ -46,7 +46,7 @@ class FileVersion:
         pass
 
     def __str__(self) -> str:
-        return str(self.path)
+        return self.path.name
 
 
 def component_file(path: Path) -> FileVersion | None:

@@ -121,6 +121,16 @@ class NamespaceSettings(Section):
             raise ValueError("write a URL that starts with https://, http:// or file://")
         return url
 
+    @field_validator("allowed_mcp_servers")
+    @classmethod
+    def _addresses(cls, urls: list[str]) -> list[str]:
+        try:
+            for url in urls:
+                McpServer(url=url)
+        except ValueError:
+            raise ValueError("list URLs such as http://HOST:PORT/PATH") from None
+        return urls
+
     @field_validator("registry")
     @classmethod
     def _host_alone(cls, registry: str | None) -> str | None:

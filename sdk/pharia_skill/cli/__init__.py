@@ -3,6 +3,9 @@
 import click
 
 from .build import build
+from .inspect import inspect
+from .publish import publish
+from .pull import pull
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -12,3 +15,6 @@ def main() -> None:
 
 
 main.add_command(build)
+main.add_command(publish)
+main.add_command(pull)
+main.add_command(inspect)

@@ -1,0 +1,167 @@
+"""A namespace whose skills are listed by name, by the operator or in a team's own file."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from ..config.namespaces import NamespaceFile, NamespaceSettings, SkillEntry
+from ..config.tools import McpServer
+from ..errors import HostError, Unavailable
+from ..sandbox.skill import Skill
+from ..tools.toolbox import Toolbox
+from .builtin import chat_skill
+from .complaint import Complaint
+from .namespace import SkillType, unknown_skill
+from .slot import Loader, Slot
+from .sources import PulledVersion, Source
+from .team_file import TeamFile
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Tracked:
+    """A listed component, and how its source last answered."""
+
+    entry: SkillEntry
+    slot: Slot
+    stale: bool = True
+    """Whether the next caller should wait for the source, instead of taking what is at hand."""
+    checking: asyncio.Task[None] | None = None
+    unreachable: Complaint = field(default_factory=Complaint)
+
+
+class Listed:
+    def __init__(
+        self,
+        name: str,
+        settings: NamespaceSettings,
+        source: Source,
+        file: TeamFile | None,
+        loader: Loader,
+        toolbox: Toolbox,
+    ) -> None:
+        self._name = name
+        self._settings = settings
+        self._source = source
+        self._file = file
+        self._loader = loader
+        self._toolbox = toolbox
+        self._applied: NamespaceFile | None = None
+        self._chats: dict[str, Skill] = {}
+        self._components: dict[str, _Tracked] = {}
+        self._read_once = asyncio.Event()
+
+    async def start(self) -> None:
+        await self.refresh()
+        # Those whose last good version is on disk have not been loaded yet.
+        await asyncio.gather(*(self._warm(tracked.slot) for tracked in self._components.values()))
+
+    async def refresh(self) -> None:
+        try:
+            await self._read_listing()
+        finally:
+            self._read_once.set()
+        await asyncio.gather(*(self._update(tracked) for tracked in self._components.values()))
+
+    async def close(self) -> None:
+        await self._source.close()
+        if self._file is not None:
+            await self._file.close()
+
+    async def get(self, name: str) -> Skill:
+        await self._read_once.wait()
+        if self._applied is None and self._file is not None:
+            raise HostError(self._file.fault)
+        if name in self._chats:
+            return self._chats[name]
+        if (tracked := self._components.get(name)) is None:
+            raise unknown_skill(self._name, name, self.listing())
+        if tracked.stale or tracked.slot.good is None:
+            await self._update(tracked)
+        if tracked.slot.good is None and tracked.unreachable.message:
+            raise Unavailable(tracked.unreachable.message)
+        return await tracked.slot.skill()
+
+    def listing(self) -> dict[str, SkillType]:
+        return {entry.name: entry.type for entry in self._applied.skills} if self._applied else {}
+
+    def evict(self, name: str) -> bool:
+        if (tracked := self._components.get(name)) is None:
+            return False
+        tracked.stale = True
+        return tracked.slot.evict()
+
+    def digests(self) -> set[str]:
+        """The pulled components that are served, or about to be."""
+        slots = [tracked.slot for tracked in self._components.values()]
+        versions = [version for slot in slots for version in (slot.good, slot.wanted)]
+        return {version.digest for version in versions if isinstance(version, PulledVersion)}
+
+    async def _read_listing(self) -> None:
+        if self._file is None:
+            listing: NamespaceFile | None = NamespaceFile(skills=self._settings.skills or [])
+        else:
+            listing = await self._file.read()
+        if listing is not None and listing != self._applied:
+            await self._configure_tools(listing)
+            self._apply(listing.skills)
+            self._applied = listing
+
+    async def _configure_tools(self, listing: NamespaceFile) -> None:
+        servers = self._settings.mcp_servers
+        # Where both name a server, the operator's entry has the headers that it needs.
+        own = {server.url for server in servers}
+        added = [McpServer(url=url) for url in listing.mcp_servers if url not in own]
+        native = [*self._settings.native_tools, *listing.native_tools]
+        await self._toolbox.configure(self._name, [*servers, *added], native)
+
+    def _apply(self, skills: list[SkillEntry]) -> None:
+        self._chats = {
+            entry.name: chat_skill(entry.model or "", entry.system_prompt or "")
+            for entry in skills
+            if entry.type == "chat"
+        }
+        before, self._components = self._components, {}
+        for entry in skills:
+            if entry.type != "chat":
+                tracked = before.pop(entry.name, None) or self._track(entry)
+                tracked.entry = entry
+                self._components[entry.name] = tracked
+        for name, gone in before.items():
+            gone.slot.clear()
+            self._source.forget(name)
+            log.info("No longer serving %s.", gone.slot.path)
+
+    def _track(self, entry: SkillEntry) -> _Tracked:
+        slot = Slot(self._name, entry.name, self._loader)
+        slot.wanted = slot.good = self._source.last_good(entry.name)
+        return _Tracked(entry, slot)
+
+    async def _update(self, tracked: _Tracked) -> None:
+        """Ask the source, once for all who wait, and see any new version loaded or refused."""
+        if tracked.checking is None or tracked.checking.done():
+            tracked.checking = self._loader.tasks.spawn(self._check(tracked))
+        await asyncio.shield(tracked.checking)
+        await tracked.slot.settle()
+        tracked.stale = False
+
+    async def _check(self, tracked: _Tracked) -> None:
+        entry, slot = tracked.entry, tracked.slot
+        try:
+            version = await self._source.newest(entry)
+        except Unavailable as error:
+            message = f"The skill '{slot.path}' cannot be fetched. {error}"
+            tracked.unreachable.make(message, slot.fallback())
+            return
+        tracked.unreachable.withdraw(f"The skill '{slot.path}' can be fetched again.")
+        if tracked.entry != entry:
+            await self._check(tracked)
+        elif self._components.get(entry.name) is tracked:
+            slot.offer(version)
+
+    async def _warm(self, slot: Slot) -> None:
+        if slot.good is not None:
+            with suppress(HostError):
+                await slot.skill()

@@ -1,0 +1,1 @@
+"""Skills in OCI registries: push, resolve and pull."""

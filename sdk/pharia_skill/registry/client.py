@@ -1,0 +1,177 @@
+"""The OCI distribution protocol, as far as skills need it."""
+
+import hashlib
+import io
+import uuid
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import BinaryIO
+
+import httpx
+
+from .artifact import MANIFEST, Artifact, Descriptor, Manifest, digest_of
+from .component import NotASkill
+from .credentials import Credentials
+from .errors import RegistryError
+from .reference import Reference
+from .session import Request, Session, read_document
+
+Progress = Callable[[int], None]
+"""Told how many of the component's bytes have been moved so far."""
+
+# Other kinds are asked for too, so that they are refused by name rather than reported missing.
+_ACCEPT = {
+    "Accept": ", ".join(
+        [
+            MANIFEST,
+            "application/vnd.oci.image.index.v1+json",
+            "application/vnd.docker.distribution.manifest.v2+json",
+            "application/vnd.docker.distribution.manifest.list.v2+json",
+        ]
+    )
+}
+_PIECE = 1 << 18
+_MAX_CONFIG = 4 << 20
+_DOWNLOAD_PATIENCE = 30
+# A registry hashes and moves a blob before it answers.
+_UPLOAD_PATIENCE = 120
+
+
+def _unwatched(done: int) -> None:
+    pass
+
+
+class Registry:
+    """One registry. Without `credentials`, a login in Docker's config is used if one is needed.
+
+    Every method raises `RegistryError`.
+    """
+
+    def __init__(
+        self, host: str, credentials: Credentials | None = None, *, plain_http: bool = False
+    ) -> None:
+        self._session = Session(host, credentials, plain_http)
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def resolve(self, reference: Reference, known: Manifest | None = None) -> Manifest:
+        """What `reference` points at now. If that is still `known`, nothing is downloaded."""
+        url, scope = _manifest_url(reference), _scope(reference)
+        if known is not None:
+            if known.digest == reference.digest:
+                return known
+            async with self._session.open(Request("HEAD", url, _ACCEPT), scope) as response:
+                if response.is_success and _stated_digest(response) == known.digest:
+                    return known
+        async with self._session.open(Request("GET", url, _ACCEPT), scope) as response:
+            if response.status_code == 404:
+                version = "digest" if reference.digest else "tag"
+                raise RegistryError(f"{reference} does not exist: check its name and {version}.")
+            await self._expect_success(response, f"asked for {reference}")
+            content = await read_document(response)
+        if {reference.digest, _stated_digest(response)} - {None, digest_of(content)}:
+            raise RegistryError(f"The manifest of {reference} does not match its digest.")
+        try:
+            return Manifest.parse(content)
+        except NotASkill as error:
+            raise RegistryError(f"{reference} is no skill: {error}.") from None
+
+    async def config(self, reference: Reference, manifest: Manifest) -> bytes:
+        if manifest.config.size > _MAX_CONFIG:
+            raise RegistryError(f"The config of {reference} has more than 4 MiB.")
+        content = io.BytesIO()
+        await self._download(reference, manifest.config, content, _unwatched)
+        return content.getvalue()
+
+    async def pull(
+        self, reference: Reference, layer: Descriptor, path: Path, progress: Progress = _unwatched
+    ) -> None:
+        """Write the component to `path`, whole and verified or not at all."""
+        staged = path.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            with staged.open("xb") as file:
+                await self._download(reference, layer, file, progress)
+            staged.replace(path)
+        except OSError as error:
+            raise RegistryError(f"Cannot write {path}: {error.strerror}.") from None
+        finally:
+            if staged.exists():
+                staged.unlink()
+
+    async def push(
+        self, reference: Reference, artifact: Artifact, progress: Progress = _unwatched
+    ) -> str:
+        """Returns the manifest's digest. The tag moves only once all that it names is there."""
+        await self._upload(reference, artifact.layer, progress)
+        await self._upload(reference, artifact.config, _unwatched)
+        headers = {"Content-Type": MANIFEST}
+        put = Request("PUT", _manifest_url(reference), headers, artifact.manifest, _UPLOAD_PATIENCE)
+        return await self._store(reference, put, digest_of(artifact.manifest))
+
+    async def _download(
+        self, reference: Reference, blob: Descriptor, sink: BinaryIO, progress: Progress
+    ) -> None:
+        get = Request("GET", _blob_url(reference, blob.digest), patience=_DOWNLOAD_PATIENCE)
+        hashed, done = hashlib.sha256(), 0
+        async with self._session.open(get, _scope(reference)) as response:
+            await self._expect_success(response, f"asked for the content of {reference}")
+            async for piece in response.aiter_bytes():
+                done += len(piece)
+                if done > blob.size:
+                    break
+                hashed.update(piece)
+                sink.write(piece)
+                progress(done)
+        if done != blob.size or f"sha256:{hashed.hexdigest()}" != blob.digest:
+            raise RegistryError(f"The content of {reference} does not match its digest.")
+
+    async def _upload(self, reference: Reference, blob: bytes, progress: Progress) -> None:
+        digest, scope = digest_of(blob), _scope(reference, "pull,push")
+        async with self._session.open(Request("HEAD", _blob_url(reference, digest)), scope) as head:
+            if head.is_success:
+                return
+        begin = Request("POST", _blob_url(reference, "uploads/"))
+        async with self._session.open(begin, scope) as response:
+            if not response.is_success or "location" not in response.headers:
+                raise await self._session.unexpected(response, f"asked to take {reference}")
+            location = response.url.join(response.headers["location"])
+
+        async def pieces() -> AsyncIterator[bytes]:
+            for start in range(0, len(blob), _PIECE):
+                yield blob[start : start + _PIECE]
+                progress(min(start + _PIECE, len(blob)))
+
+        # Appended as bytes, since the query may be signed and must not be encoded anew.
+        query = b"&".join(filter(None, [location.query, f"digest={digest}".encode()]))
+        headers = {"Content-Type": "application/octet-stream", "Content-Length": str(len(blob))}
+        put = Request("PUT", location.copy_with(query=query), headers, pieces, _UPLOAD_PATIENCE)
+        await self._store(reference, put, digest)
+
+    async def _store(self, reference: Reference, put: Request, digest: str) -> str:
+        async with self._session.open(put, _scope(reference, "pull,push")) as response:
+            await self._expect_success(response, f"sent {reference}")
+        if _stated_digest(response) not in (None, digest):
+            raise RegistryError(f"What {reference} now holds does not match what was sent.")
+        return digest
+
+    async def _expect_success(self, response: httpx.Response, doing: str) -> None:
+        if not response.is_success:
+            raise await self._session.unexpected(response, doing)
+
+
+def _manifest_url(reference: Reference) -> str:
+    return f"/v2/{reference.repository}/manifests/{reference.digest or reference.tag}"
+
+
+def _blob_url(reference: Reference, digest: str) -> str:
+    return f"/v2/{reference.repository}/blobs/{digest}"
+
+
+def _scope(reference: Reference, actions: str = "pull") -> str:
+    return f"repository:{reference.repository}:{actions}"
+
+
+def _stated_digest(response: httpx.Response) -> str | None:
+    stated: str = response.headers.get("docker-content-digest", "")
+    return stated if stated.startswith("sha256:") else None

@@ -1,0 +1,277 @@
+"""HTTP with one registry: its scheme, its logins and its redirects."""
+
+import asyncio
+import json
+import re
+import socket
+import ssl
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from urllib.parse import urlencode
+
+import httpx
+
+from .credentials import DOCKER_HUB, IDENTITY_TOKEN, Credentials, docker_login
+from .errors import RegistryError
+from .reference import is_loopback
+
+_CONNECT_SECONDS = 4
+_ANSWER_SECONDS = 8
+_MAX_REDIRECTS = 10
+# The size of manifest that the distribution specification asks everyone to take.
+_MAX_DOCUMENT = 4 << 20
+
+
+@dataclass(frozen=True)
+class Request:
+    """`url` may be relative to the registry. A `body` that is a function can be sent again."""
+
+    method: str
+    url: str | httpx.URL
+    headers: Mapping[str, str] = field(default_factory=dict)
+    body: bytes | Callable[[], AsyncIterator[bytes]] | None = None
+    patience: float = _ANSWER_SECONDS
+    """The seconds for which the other side may stay silent."""
+
+
+class Session:
+    """Credentials go to the registry and to the token service that it names, and nowhere else."""
+
+    def __init__(self, registry: str, credentials: Credentials | None, plain_http: bool) -> None:
+        self.registry = registry
+        self._given = credentials
+        self._plain_http = plain_http
+        self._login: Credentials | None = None
+        self._authorizations: dict[str, str] = {}
+        with self._explained():
+            host = "registry-1.docker.io" if registry in DOCKER_HUB else registry
+            self._secure = httpx.URL(f"https://{host}")
+            self._loopback = is_loopback(self._secure.host)
+            # No proxy can reach our loopback, but SSL_CERT_FILE still counts there.
+            self._http = httpx.AsyncClient(
+                verify=_trusted(),
+                trust_env=not self._loopback,
+                limits=httpx.Limits(max_connections=None),
+            )
+        self._insecure = httpx.URL(f"http://{host}")
+        self._base = None if self._loopback else self._secure
+        if plain_http:
+            self._base = self._insecure
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    @asynccontextmanager
+    async def open(self, request: Request, scope: str) -> AsyncIterator[httpx.Response]:
+        """The unread response, after any login and redirects."""
+        with self._explained():
+            base = self._base = self._base or await self._probe()
+            request = replace(request, url=base.join(request.url))
+            response = await self._follow(request, base, self._authorizations.get(scope))
+            # Only the registry itself may ask for a login, not a host that it redirects to.
+            if response.status_code == 401 and _origin(response.url) == _origin(base):
+                await response.aclose()
+                challenge = response.headers.get("www-authenticate", "")
+                authorization = await self._answer(challenge, scope)
+                self._authorizations[scope] = authorization
+                response = await self._follow(request, base, authorization)
+            async with aclosing(response):
+                if response.status_code in (401, 403):
+                    raise await self._refusal(response, base, scope)
+                yield response
+
+    async def unexpected(self, response: httpx.Response, doing: str) -> RegistryError:
+        status = f"{response.status_code} {response.reason_phrase}".strip()
+        detail = await self._detail(response)
+        return RegistryError(f"{self.registry} answered {status} when {doing}{detail}.")
+
+    async def _probe(self) -> httpx.URL:
+        """A registry on loopback may speak either scheme. A TLS server hangs up, or says 400."""
+        try:
+            response = await self._send(Request("GET", self._insecure.join("/v2/")), None)
+        except (httpx.ReadError, httpx.RemoteProtocolError):
+            return self._secure
+        await response.aclose()
+        return self._secure if response.status_code == 400 else self._insecure
+
+    async def _follow(
+        self, request: Request, trusted: httpx.URL, authorization: str | None
+    ) -> httpx.Response:
+        for _ in range(_MAX_REDIRECTS):
+            url = httpx.URL(request.url)
+            self._require_tls(url)
+            at_home = _origin(url) == _origin(trusted)
+            response = await self._send(request, authorization if at_home else None)
+            if not response.has_redirect_location:
+                return response
+            await response.aclose()
+            request = replace(request, url=url.join(response.headers["location"]))
+        raise RegistryError(f"{self.registry} redirects in a loop.")
+
+    def _require_tls(self, url: httpx.URL) -> None:
+        stays_here = self._loopback and is_loopback(url.host)
+        if url.scheme != "https" and not (self._plain_http or stays_here):
+            raise RegistryError(f"{self.registry} sends us on to {url.host} without HTTPS.")
+
+    async def _send(self, request: Request, authorization: str | None) -> httpx.Response:
+        headers = {"User-Agent": "pharia-skill", **request.headers}
+        if authorization is not None:
+            headers["Authorization"] = authorization
+        timeout = httpx.Timeout(request.patience, connect=_CONNECT_SECONDS)
+
+        async def attempt() -> httpx.Response:
+            # Built by hand so that it has no cookies, which make Harbor ask for a CSRF token.
+            outgoing = httpx.Request(
+                request.method,
+                request.url,
+                headers=headers,
+                content=request.body() if callable(request.body) else request.body,
+                extensions={"timeout": timeout.as_dict()},
+            )
+            return await self._http.send(outgoing, stream=True)
+
+        # A kept connection may have been closed just now.
+        with suppress(httpx.ReadError, httpx.RemoteProtocolError):
+            return await attempt()
+        return await attempt()
+
+    async def _answer(self, challenge: str, scope: str) -> str:
+        """The `Authorization` header that meets a `WWW-Authenticate` one."""
+        # Looked up each time, since a helper's passwords expire.
+        login = self._login = self._given or await asyncio.to_thread(docker_login, self.registry)
+        if login is not None and login.user is None:
+            return self._bearer(login.secret)
+        if bearer := re.search(r"(?i)\bbearer\s(.*)", challenge):
+            pairs = re.findall(r'(\w+)\s*=\s*(?:"([^"]*)"|([^\s,]*))', bearer[1])
+            told = {key.lower(): quoted or bare for key, quoted, bare in reversed(pairs)}
+            return self._bearer(await self._token(told, scope, login))
+        if login is None:
+            raise self._denied(scope)
+        return login.basic
+
+    async def _token(self, told: dict[str, str], scope: str, login: Credentials | None) -> str:
+        realm = httpx.URL(told.get("realm", ""))
+        if not realm.host:
+            raise RegistryError(f"{self.registry} asks for a token, but names no token service.")
+        self._require_tls(realm)
+        query = {"scope": scope} | ({"service": told["service"]} if "service" in told else {})
+        if login is not None and login.user == IDENTITY_TOKEN:
+            query |= {"grant_type": "refresh_token", "client_id": "pharia-skill"}
+            form = urlencode(query | {"refresh_token": login.secret}).encode()
+            headers = {"Content-Type": "application/x-www-form-urlencoded"}
+            # No redirect is followed, as the secret is in the body.
+            response = await self._send(Request("POST", realm, headers, form), None)
+        else:
+            request = Request("GET", realm.copy_merge_params(query))
+            response = await self._follow(request, realm, login.basic if login else None)
+        async with aclosing(response):
+            if response.status_code in (400, 401, 403):
+                raise self._denied(scope)
+            if not response.is_success:
+                raise await self.unexpected(response, "asked for a token")
+            match _json(await read_document(response)):
+                case {"token": str(token)} | {"access_token": str(token)}:
+                    return token
+        raise RegistryError(f"The token service of {self.registry} sent no token.")
+
+    def _bearer(self, token: str) -> str:
+        # The HTTP library would quote a header that it cannot send.
+        if not re.fullmatch(r"[!-~]+", token):
+            raise RegistryError(f"The token for {self.registry} has spaces or other stray bytes.")
+        return f"Bearer {token}"
+
+    async def _refusal(
+        self, response: httpx.Response, base: httpx.URL, scope: str
+    ) -> RegistryError:
+        if _origin(response.url) != _origin(base):
+            return RegistryError(
+                f"{self.registry} sent us on to {response.url.host}, which refused the request "
+                f"({response.status_code}). It is given no credentials."
+            )
+        detail = await self._detail(response) if response.status_code == 403 else ""
+        return self._denied(scope, detail)
+
+    def _denied(self, scope: str, detail: str = "") -> RegistryError:
+        _, repository, actions = scope.split(":")
+        action = f"{'push to' if 'push' in actions else 'pull'} {repository}{detail}"
+        if self._login is None:
+            return RegistryError(
+                f"{self.registry} wants a login to {action}: give a user and a token, "
+                f"or run `docker login {self.registry}`."
+            )
+        who = f"the user '{self._login.user}'" if self._login.user else "a token without a user"
+        source = "" if self._given else " from Docker's config"
+        return RegistryError(
+            f"{self.registry} does not let {who}{source} {action}: "
+            "check the password or token, and its rights."
+        )
+
+    async def _detail(self, response: httpx.Response) -> str:
+        """The registry's own reason, if it gave one."""
+        match _json(await read_document(response)):
+            case {"errors": [{"message": str(message)}, *_]}:
+                secrets = [header.partition(" ")[2] for header in self._authorizations.values()]
+                for secret in filter(None, [*secrets, self._login.secret if self._login else ""]):
+                    message = message.replace(secret, "***")
+                return f" ({''.join(c if c.isprintable() else ' ' for c in message[:200])})"
+        return ""
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx.HTTPError, httpx.InvalidURL, ssl.SSLError) as error:
+            raise RegistryError(f"Cannot reach {self.registry}: {explain(error)}.") from None
+
+
+async def read_document(response: httpx.Response) -> bytes:
+    content = b""
+    async for piece in response.aiter_bytes():
+        content += piece
+        if len(content) > _MAX_DOCUMENT:
+            raise RegistryError(f"{response.url.host} sent a document of more than 4 MiB.")
+    return content
+
+
+def explain(error: BaseException) -> str:
+    """Why a request failed. The library's own words are often empty, or quote the request."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return (
+                f"its certificate is not trusted ({cause.verify_message}); "
+                "SSL_CERT_FILE can name your own authority"
+            )
+        if isinstance(cause, ssl.SSLError) and isinstance(error, httpx.ConnectError):
+            return "it does not speak HTTPS, and plain HTTP was not asked for"
+        if isinstance(cause, socket.gaierror):
+            return "its name does not resolve"
+        cause = cause.__cause__ or cause.__context__
+    if isinstance(error, httpx.TimeoutException):
+        return "it did not answer in time"
+    if isinstance(error, httpx.ConnectError):
+        return "nothing accepts the connection"
+    if isinstance(error, httpx.NetworkError | httpx.RemoteProtocolError):
+        return "the connection broke off"
+    return type(error).__name__
+
+
+def _trusted() -> ssl.SSLContext:
+    try:
+        return httpx.create_ssl_context()
+    except OSError:
+        raise RegistryError(
+            "SSL_CERT_FILE does not name a readable file of certificates."
+        ) from None
+
+
+def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
+    return url.scheme, url.host, url.port
+
+
+def _json(content: bytes) -> object:
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError):
+        return None
