@@ -57,8 +57,7 @@ def _with_bytecode(bundle: Bundle, files: EmbeddedFiles) -> Bundle:
     SourceFileLoader.set_data = keep  # type: ignore[assignment,method-assign]
     sys.dont_write_bytecode = False
     definition = loading.load(bundle, files)
-    for warning in loading.import_ahead(bundle):
-        print(warning, file=sys.stderr)
+    loading.import_ahead(bundle)
     with loading.explained(bundle):
         _ = definition.metadata
     return dataclasses.replace(bundle, files={**bundle.files, **bytecode})

@@ -23,9 +23,9 @@ _ITEMS: dict[ItemKind, Callable[[str], wit.MessageItem]] = {
 }
 
 
-class _NoHost(JsonCsi):
+class NoHost(JsonCsi):
     def _call(self, name: str, body: Json) -> Json:
-        raise CsiError("Outside a component there is no host. Pass a Csi to the handler.")
+        raise CsiError(f"There is no host here to answer '{name}'. Pass the skill a Csi.")
 
     def _events(self, name: str, body: Json) -> Generator[tuple[str, Json], None, None]:
         yield self._call(name, body)
@@ -35,7 +35,7 @@ class _Handler:
     definition: ClassVar[Definition]
 
     def __init__(self, csi: Csi | None = None) -> None:
-        self._csi = csi or _NoHost()
+        self._csi = csi or NoHost()
 
     def _run(self, input: bytes, *writer: TextWriter) -> str:
         try:

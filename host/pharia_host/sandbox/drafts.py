@@ -1,0 +1,103 @@
+"""Skills that are served from their source, without a build.
+
+The source is parsed here and imported only inside the sandbox, by one generic component.
+"""
+
+import asyncio
+import base64
+import logging
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from pharia_skill.build import collection, discovery
+from pharia_skill.build.component import build_draft_runner
+from pharia_skill.build.errors import BuildError
+from pharia_skill.guest.handlers import NoHost
+
+from ..csi.call import Call, Interrupted
+from .adapters.local import DraftRunner
+from .host import Sandbox
+from .skill import STACK_SIZE, Context, NotLoadable, Skill, SkillAborted, SkillKind, SkillRaised
+
+log = logging.getLogger(__name__)
+
+# Every call imports the draft anew, so an import that takes longer than this is a mistake.
+_IMPORT_SECONDS = 30.0
+
+
+def draft_stamp(path: Path) -> int | None:
+    """When a file that the draft uses last changed, or `None` if `path` is no skill."""
+    path = path.absolute()
+    try:
+        if not discovery.is_skill(path):
+            return None
+        try:
+            used = collection.watched(discovery.at(path))
+        except BuildError:
+            used = set(discovery.walk(path)) if path.is_dir() else {path}
+        return max(file.stat().st_mtime_ns for file in used)
+    except OSError:
+        # A file went away while we looked, or cannot be read. Loading will say which.
+        with suppress(OSError):
+            return path.stat().st_mtime_ns
+        return None
+
+
+class Drafts:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        self._runner: DraftRunner | None = None
+        self._making_runner = asyncio.Lock()
+
+    async def load(self, path: Path) -> Skill:
+        """The skill in a file or a package as it is now. A broken one raises `SkillRaised`."""
+        kind, bundle = await asyncio.to_thread(_bundle, path)
+        runner = await self._shared_runner()
+        try:
+            return runner.skill(kind, await self._prepare(runner, bundle))
+        except (Interrupted, SkillAborted) as error:
+            details = getattr(error, "traceback", "")
+            raise SkillRaised(f"Importing {path.name} failed. {error}", details) from None
+
+    async def _shared_runner(self) -> DraftRunner:
+        async with self._making_runner:
+            if self._runner is None:
+                try:
+                    cache = self._sandbox.cache_dir
+                    built = await asyncio.to_thread(build_draft_runner, cache, _report)
+                except BuildError as error:
+                    log.error("%s\n%s", error, error.details)
+                    raise NotLoadable(f"The runner for drafts cannot be built. {error}") from None
+                self._runner = await self._sandbox.load_draft_runner(built)
+            return self._runner
+
+    async def _prepare(self, runner: DraftRunner, bundle: str) -> str:
+        seconds = min(self._sandbox.limits.timeout, _IMPORT_SECONDS)
+        limit = f"the {seconds:g} s that an import may take"
+        call = Call("", deadline=time.monotonic() + seconds, time_limit=limit)
+        # What the import prints is shown by each call.
+        context = Context(call, NoHost(), write=lambda item: None, print=lambda text: None)
+        threading.stack_size(STACK_SIZE)
+        thread = ThreadPoolExecutor(1, "draft")
+        try:
+            return await asyncio.wrap_future(thread.submit(runner.prepare, bundle, context))
+        finally:
+            call.cancelled.set()
+            thread.shutdown(wait=False)
+
+
+def _bundle(path: Path) -> tuple[SkillKind, str]:
+    try:
+        sources = collection.collect(discovery.at(path.absolute()))
+    except BuildError as error:
+        raise SkillRaised(str(error)) from None
+    except OSError as error:
+        raise SkillRaised(f"Cannot read {path.name}: {error.strerror}.") from None
+    return sources.skill.kind, base64.b64encode(sources.bundle().pack()).decode()
+
+
+def _report(step: str) -> None:
+    log.info("Making the runner for drafts, which is needed only once. %s.", step)
