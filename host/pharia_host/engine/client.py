@@ -1,0 +1,217 @@
+"""The server's handle on the engine: starts the process, talks to it and brings it back."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import AsyncGenerator, Iterator
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..config.engine import EngineSettings
+from ..errors import HostError, Unavailable
+from .jobs import EngineStats, Generate, ModelInfo, ModelSpec, Read, Score, Scores, Step
+from .wire import LENGTH, Answer, Cancel, Job, Log, Report, Submit, frame
+
+log = logging.getLogger("pharia_host.engine")
+
+# An idle OpenMP thread spins this often before it sleeps. That spans the gap between two matrix
+# products, whereas the default holds a core for milliseconds that another process may need.
+ENVIRONMENT = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
+LONGEST_PAUSE = 30.0
+RELOAD = -1
+
+
+class Engine:
+    """Jobs that are under way when the process dies raise `Unavailable`. Later ones wait for the
+    new process, which loads the same models."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings = settings
+        self._specs: dict[str, ModelSpec] = {}
+        self._ids = itertools.count()
+        self._inboxes: dict[int, asyncio.Queue[Answer]] = {}
+        self._unsent: dict[int, bytes] = {}
+        self._writer: asyncio.StreamWriter | None = None
+        self._supervisor: asyncio.Task[None] | None = None
+        self._pid: int | None = None
+        self._closed = False
+        self._earlier = self._stats = EngineStats()
+
+    @property
+    def stats(self) -> EngineStats:
+        return self._stats
+
+    @property
+    def pid(self) -> int | None:
+        return self._pid
+
+    async def start(self) -> None:
+        """Starts the process without waiting for it. The first `load` would do so too."""
+        if self._closed:
+            raise Unavailable("The engine has been shut down.")
+        if self._supervisor is None:
+            self._supervisor = asyncio.create_task(self._supervise(), name="engine")
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._supervisor is not None:
+            self._supervisor.cancel()
+            await asyncio.wait([self._supervisor])
+        self._fail_all("The engine has been shut down.")
+
+    async def load(self, spec: ModelSpec) -> ModelInfo:
+        info = cast(ModelInfo, await self._ask(spec))
+        self._specs[spec.name] = spec
+        return info
+
+    async def generate(self, job: Generate) -> AsyncGenerator[Step, None]:
+        """Closing the generator cancels the job."""
+        await self.start()
+        with self._submitted(job) as inbox:
+            while True:
+                step = cast(Step, await _next(inbox))
+                yield step
+                if step.finish:
+                    return
+
+    async def score(self, job: Score) -> Scores:
+        return cast(Scores, await self._ask(job))
+
+    async def read(self, job: Read) -> NDArray[np.float32]:
+        """One row for each position, or a single vector for the mean."""
+        return cast(NDArray[np.float32], await self._ask(job))
+
+    async def _ask(self, work: ModelSpec | Job) -> Answer:
+        await self.start()
+        with self._submitted(work) as inbox:
+            return await _next(inbox)
+
+    @contextlib.contextmanager
+    def _submitted(self, work: ModelSpec | Job) -> Iterator[asyncio.Queue[Answer]]:
+        number = next(self._ids)
+        self._unsent[number] = frame(Submit(number, work))
+        inbox = self._inboxes[number] = asyncio.Queue[Answer]()
+        # Not at once, so that jobs which are submitted together share their first step.
+        asyncio.get_running_loop().call_soon(self._flush)
+        try:
+            yield inbox
+        finally:
+            unanswered = self._inboxes.pop(number, None) is not None
+            if self._unsent.pop(number, None) is None and unanswered:
+                self._write(frame(Cancel(number)))
+
+    def _flush(self) -> None:
+        if self._unsent and self._write(b"".join(self._unsent.values())):
+            self._unsent.clear()
+
+    def _write(self, data: bytes) -> bool:
+        if self._writer is None or self._writer.is_closing():
+            return False
+        self._writer.write(data)
+        return True
+
+    async def _supervise(self) -> None:
+        pause = 0.0
+        while True:
+            began = time.monotonic()
+            try:
+                status = await self._run_process()
+                cause = f"was ended by signal {-status}" if status < 0 else f"exited with {status}"
+            except OSError as error:
+                cause = f"could not be started ({error})"
+            log.error("The engine's process %s. Starting a new one.", cause)
+            self._fail_all(f"The engine's process {cause}. It is being restarted; try again.")
+            restarts = self._stats.restarts + 1
+            self._earlier = self._stats = replace(
+                self._stats, running=0, waiting=0, restarts=restarts
+            )
+            # Back off only while it keeps dying young.
+            young = time.monotonic() - began < LONGEST_PAUSE
+            pause = min(2 * pause + 0.1, LONGEST_PAUSE) if young else 0.0
+            await asyncio.sleep(pause)
+
+    async def _run_process(self) -> int:
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                process = _spawn(theirs, self._settings)
+            self._pid = process.pid
+            try:
+                await self._converse(ours)
+            finally:
+                self._pid = None
+                process.kill()
+                await asyncio.to_thread(process.wait)
+        return process.returncode
+
+    async def _converse(self, connection: socket.socket) -> None:
+        reader, writer = await asyncio.open_unix_connection(sock=connection)
+        self._writer = writer
+        try:
+            for spec in self._specs.values():
+                self._write(frame(Submit(RELOAD, spec)))
+            self._flush()
+            with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+                while True:
+                    (length,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
+                    self._receive(pickle.loads(await reader.readexactly(length)))
+        finally:
+            self._writer = None
+            writer.transport.abort()
+
+    def _receive(self, message: Report | Log) -> None:
+        if isinstance(message, Log):
+            log.log(message.level, "%s", message.text)
+            return
+        now, earlier = message.stats, self._earlier
+        self._stats = replace(
+            now,
+            prompt_tokens=earlier.prompt_tokens + now.prompt_tokens,
+            cached_tokens=earlier.cached_tokens + now.cached_tokens,
+            generated_tokens=earlier.generated_tokens + now.generated_tokens,
+            restarts=earlier.restarts,
+        )
+        for number, answer in message.answers:
+            if number == RELOAD and isinstance(answer, HostError):
+                log.error("%s", answer)
+            elif inbox := self._inboxes.get(number):
+                inbox.put_nowait(answer)
+                if not isinstance(answer, Step) or answer.finish:
+                    del self._inboxes[number]
+
+    def _fail_all(self, reason: str) -> None:
+        for inbox in self._inboxes.values():
+            inbox.put_nowait(Unavailable(reason))
+        self._inboxes.clear()
+        self._unsent.clear()
+
+
+async def _next(inbox: asyncio.Queue[Answer]) -> Answer:
+    answer = await inbox.get()
+    if isinstance(answer, HostError):
+        raise answer
+    return answer
+
+
+def _spawn(connection: socket.socket, settings: EngineSettings) -> subprocess.Popen[bytes]:
+    """A plain subprocess, since `multiprocessing` is not available inside a Ray worker. It has a
+    session of its own, so that Ctrl-C reaches only the host, which can then drain."""
+    arguments = [str(connection.fileno()), settings.model_dump_json()]
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", f"{__package__}.process", *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=2,  # The host's own standard output may be a command's result.
+        pass_fds=[connection.fileno()],
+        start_new_session=True,
+        env={**ENVIRONMENT, **os.environ},
+    )

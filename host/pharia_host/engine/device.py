@@ -1,0 +1,89 @@
+"""The device that models run on, and the defaults that follow from it."""
+
+import contextlib
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from ..config.engine import EngineSettings
+from ..errors import Unavailable
+
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Device:
+    """`dtype` is that of activations and the KV cache."""
+
+    torch: torch.device
+    dtype: torch.dtype
+    batch_size: int
+    step_tokens: int
+    graphs: bool
+
+    @property
+    def cuda(self) -> bool:
+        return self.torch.type == "cuda"
+
+    def cache_size(self) -> int:
+        """The default, for all models together. Call it with the weights in place."""
+        if not self.cuda:
+            return min(4 * GIB, psutil.virtual_memory().total // 4)
+        torch.cuda.empty_cache()
+        free, _ = torch.cuda.mem_get_info(self.torch)
+        # The rest is for activations, gathered pages, logits and graphs.
+        return max(free // 4, min(int(free * 0.85), free - 4 * GIB))
+
+
+def open_device(settings: EngineSettings) -> Device:
+    torch.set_num_threads(settings.threads or min(torch.get_num_threads(), _usable_cores()))
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        device, dtype, batch_size, step_tokens = torch.device("cpu"), torch.float32, 64, 256
+    else:
+        index, found = int(settings.device.partition(":")[2] or 0), torch.cuda.device_count()
+        if index >= found:
+            raise Unavailable(
+                f"The device '{settings.device}' is not there: torch {torch.__version__} finds "
+                f"{found} CUDA devices. Use --device cpu, or install a CUDA build of torch."
+            )
+        torch.cuda.set_device(index)
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        dtype = torch.bfloat16 if native else torch.float16
+        device, batch_size, step_tokens = torch.device("cuda", index), 256, 2048
+    return Device(
+        device,
+        dtype if settings.dtype == "auto" else getattr(torch, settings.dtype),
+        settings.batch_size or batch_size,
+        settings.step_tokens or step_tokens,
+        graphs=settings.cuda_graphs and device.type == "cuda",
+    )
+
+
+def _usable_cores() -> int:
+    """torch counts the machine's cores, of which a container may have only a few."""
+    cores = os.cpu_count() or 1
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        cores = len(os.sched_getaffinity(0))
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64) -> torch.Tensor:
+    """Copies without waiting for the device."""
+    return torch.from_numpy(np.asarray(values, dtype)).to(device, non_blocking=True)
+
+
+def download(tensors: list[torch.Tensor], device: torch.device) -> list[NDArray[Any]]:
+    """The one place where a step waits for the device."""
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+    return [copy.numpy() for copy in copies]

@@ -1,0 +1,134 @@
+"""Which tokens a grammar allows next. Compiling happens on a thread, beside the step loop."""
+
+import functools
+import json
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from ..errors import InvalidRequest
+
+CACHED_GRAMMARS = 64
+DEAD_END = "The constraint cannot be met: it leads to where no token of this model can follow."
+
+
+@dataclass(frozen=True)
+class _Vocabulary:
+    """llguidance fixes its end token with the tokenizer, whereas each job has its own stop tokens.
+    So it gets an `end` that is no token of the model, and `Matcher` places the real ones."""
+
+    tokenizer: LLTokenizer
+    end: int
+    logit_rows: int
+
+
+class Matcher:
+    """One job's place in a grammar. A failure raises `InvalidRequest`."""
+
+    def __init__(self, inner: LLMatcher, vocabulary: _Vocabulary, stops: frozenset[int]) -> None:
+        self._inner = inner
+        self._vocabulary = vocabulary
+        self._stops = [token for token in stops if 0 <= token < vocabulary.logit_rows]
+        self._text_stops = [t for t in self._stops if not vocabulary.tokenizer.is_special_token(t)]
+
+    @property
+    def finished(self) -> bool:
+        if not self._inner.is_stopped():
+            return False
+        if not self._inner.is_accepting():
+            raise InvalidRequest(DEAD_END)
+        return True
+
+    def allowed(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._inner.compute_bitmask(), np.uint8)
+        _check(self._inner)
+        allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
+        allowed[[self._vocabulary.end, *self._text_stops]] = False
+        if self._inner.is_accepting():
+            allowed[self._stops] = True
+        allowed = allowed[: self._vocabulary.logit_rows]
+        if not allowed.any():
+            raise InvalidRequest(DEAD_END)
+        return allowed
+
+    def consume(self, token: int) -> None:
+        self._inner.consume_token(token)
+        _check(self._inner)
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next, up to any that `allowed` has to rule on."""
+        tokens = self._inner.compute_ff_tokens()
+        _check(self._inner)
+        for index, token in enumerate(tokens):
+            if token in self._text_stops or token >= self._vocabulary.logit_rows:
+                return tokens[:index]
+        return tokens
+
+
+class Grammars:
+    """One model's compiled grammars, the most recently used of which are kept."""
+
+    def __init__(self, folder: Path, logit_rows: int) -> None:
+        self._file = folder / "tokenizer.json"
+        self._logit_rows = logit_rows
+        self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
+        # Two, so that one huge grammar holds up no other.
+        self._threads = ThreadPoolExecutor(2, "grammar")
+
+    def matcher(self, grammar: str, stops: frozenset[int]) -> Future[Matcher]:
+        return self._threads.submit(
+            lambda: Matcher(self._compiled(grammar).deep_copy(), self._vocabulary, stops)
+        )
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._vocabulary.tokenizer, grammar, log_level=0, limits=limits)
+        # Much of the work, and some of the errors, come only with the first mask.
+        matcher.compute_bitmask()
+        _check(matcher)
+        return matcher
+
+    @functools.cached_property
+    def _vocabulary(self) -> _Vocabulary:
+        if not self._file.is_file():
+            raise InvalidRequest("A constraint needs the model's tokenizer.json, which it lacks.")
+        tokenizer = Tokenizer.from_str(_without_spellings(self._file.read_bytes()))
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        name = _unspellable("end")
+        tokenizer.add_special_tokens([name])
+        end = tokenizer.token_to_id(name)
+        assert end is not None
+        size = max(self._logit_rows, end + 1)
+        return _Vocabulary(LLTokenizer(tokenizer.to_str(), size, end), end, self._logit_rows)
+
+
+def _without_spellings(definition: bytes) -> str:
+    """Renames the marker tokens, which grammars name by id. llguidance would otherwise turn their
+    spelling in forced text, such as a schema's constant, into the marker itself."""
+    tokenizer = json.loads(definition)
+    vocabulary = tokenizer["model"]["vocab"]
+    for token in tokenizer.get("added_tokens", []):
+        number, old = token["id"], token["content"]
+        if token["special"] or (old.startswith("<") and old.endswith(">")):
+            token["content"] = new = _unspellable(number)
+            if isinstance(vocabulary, dict) and old in vocabulary:
+                vocabulary[new] = vocabulary.pop(old)
+            elif isinstance(vocabulary, list) and number < len(vocabulary):
+                vocabulary[number][0] = new
+    return json.dumps(tokenizer)
+
+
+def _unspellable(name: object) -> str:
+    return f"<\uffff{name}>"
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        reason = matcher.get_error().strip().partition("\n")[0][:500]
+        raise InvalidRequest(f"The constraint cannot be enforced: {reason}")

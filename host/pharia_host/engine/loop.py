@@ -1,0 +1,147 @@
+"""The step loop: take in what has arrived, step each model that has work, report."""
+
+import gc
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import NoReturn
+
+import torch
+
+from ..config.engine import EngineSettings
+from ..errors import HostError, Unavailable
+from .device import Device, open_device
+from .grammars import Matcher
+from .jobs import EngineStats, ModelInfo, ModelSpec, Step
+from .model import Model
+from .networks.loading import load_network
+from .tasks import Generating, Task
+from .wire import Answer, Cancel, Job, Report, Submit
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    task: Generating
+    matcher: Future[Matcher]
+
+
+Event = Submit | Cancel | Compiled
+
+
+class Loop:
+    def __init__(
+        self, settings: EngineSettings, events: SimpleQueue[Event], send: Callable[[Report], None]
+    ) -> None:
+        self._settings = settings
+        self._events = events
+        self._send = send
+        self._device: Device | None = None
+        self._models: dict[str, Model] = {}
+        self._compiling: dict[int, Future[Matcher]] = {}
+        self._answers: list[tuple[int, Answer]] = []
+        self._prompt_tokens = self._generated_tokens = 0
+
+    def run(self) -> NoReturn:
+        while True:
+            self.turn()
+
+    def turn(self) -> None:
+        """Sleeps until something arrives if there is nothing to do."""
+        if not any(model.tasks for model in self._models.values()):
+            self._handle(self._events.get())
+        for _ in range(self._events.qsize()):
+            self._handle(self._events.get())
+        if self._answers or not any(model.tasks for model in self._models.values()):
+            self._report()
+        for model in self._models.values():
+            if model.tasks:
+                with torch.inference_mode():
+                    self._answers += [(task.number, answer) for task, answer in model.step()]
+                self._report()
+
+    def _handle(self, event: Event) -> None:
+        number = event.task.number if isinstance(event, Compiled) else event.id
+        try:
+            match event:
+                case Submit(work=ModelSpec() as spec):
+                    self._answers.append((number, self._load(spec)))
+                    self._report()
+                case Submit(work=job) if not isinstance(job, ModelSpec):
+                    self._submit(number, job)
+                case Compiled(task, matcher) if self._compiling.pop(number, None):
+                    self._begin(task, matcher.result())
+                case Cancel():
+                    if compiling := self._compiling.pop(number, None):
+                        compiling.cancel()
+                    for model in self._models.values():
+                        model.remove(number)
+        except HostError as error:
+            self._answers.append((number, error))
+        except Exception as error:
+            log.exception("A job could not be started.")
+            self._answers.append((number, Unavailable(f"The engine failed on this job: {error}")))
+
+    def _submit(self, number: int, job: Job) -> None:
+        if job.model not in self._models:
+            raise Unavailable(f"Model '{job.model}' is not loaded; the host's log says why.")
+        model = self._models[job.model]
+        task = model.task(number, job)
+        if isinstance(task, Generating) and task.job.grammar is not None:
+            future = model.grammars.matcher(task.job.grammar, task.job.stop_tokens)
+            self._compiling[number] = future
+            future.add_done_callback(lambda done: self._events.put(Compiled(task, done)))
+        else:
+            self._begin(task, None)
+
+    def _begin(self, task: Task, matcher: Matcher | None) -> None:
+        self._prompt_tokens += task.prompt_length
+        if isinstance(task, Generating) and (step := task.begin(matcher)):
+            self._answers.append((task.number, step))
+        else:
+            self._models[task.job.model].add(task)
+
+    @torch.inference_mode()
+    def _load(self, spec: ModelSpec) -> ModelInfo:
+        """On this thread, since neither transformers' loader nor graph capture tolerates another."""
+        if loaded := self._models.get(spec.name):
+            if loaded.spec != spec:
+                raise Unavailable(f"The name '{spec.name}' already stands for another model.")
+            return loaded.info
+        device = self._device = self._device or open_device(self._settings)
+        caching = [model for model in self._models.values() if model.spec.kind != "encoder"]
+        if spec.kind == "encoder":
+            model = Model(spec, load_network(spec, device), device)
+            model.resize(0)
+        else:
+            # The caches give way to the weights, and then share what there is equally.
+            for other in caching:
+                other.resize(0)
+            try:
+                model = Model(spec, load_network(spec, device), device)
+                caching.append(model)
+            finally:
+                gc.collect()
+                total = self._settings.cache_size or device.cache_size()
+                for other in caching:
+                    other.resize(total // len(caching))
+        self._models[spec.name] = model
+        log.info("Loaded model '%s': %s.", spec.name, model.network.describe())
+        return model.info
+
+    def _report(self) -> None:
+        answers, self._answers = self._answers, []
+        self._generated_tokens += sum(len(a.tokens) for _, a in answers if isinstance(a, Step))
+        models = self._models.values()
+        running = sum(len(model.scheduler.running) for model in models)
+        stats = EngineStats(
+            running=running,
+            waiting=sum(len(model.tasks) for model in models) - running + len(self._compiling),
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=sum(model.scheduler.cached_tokens for model in models),
+            generated_tokens=self._generated_tokens,
+        )
+        self._send(Report(answers, stats))

@@ -1,0 +1,122 @@
+"""A loaded model with its jobs: checks them, steps them and sees that each gets an answer."""
+
+import logging
+
+import torch
+
+from ..errors import HostError, InvalidRequest, Overloaded, Unavailable
+from .device import Device
+from .grammars import Grammars
+from .jobs import Generate, ModelInfo, ModelSpec, Read, Score, Step
+from .networks.network import Network
+from .pages import PAGE
+from .scheduler import Budget, Chunk, Scheduler
+from .step import Answers, run_step
+from .tasks import Generating, Reading, Scoring, Task
+from .wire import Job
+
+log = logging.getLogger(__name__)
+
+
+class Model:
+    """It takes no job before `resize` has given it a cache."""
+
+    def __init__(self, spec: ModelSpec, network: Network, device: Device) -> None:
+        self.spec = spec
+        self.network = network
+        self.info: ModelInfo = network.info
+        self.grammars = Grammars(spec.folder, network.info.vocab_size)
+        self.scheduler = Scheduler[Task](Budget(device.batch_size, device.step_tokens, 0))
+        self.tasks: dict[int, Task] = {}
+        self._device = device
+
+    @property
+    def capacity(self) -> int:
+        return self.scheduler.budget.pages * PAGE
+
+    def resize(self, cache_size: int) -> None:
+        """Replaces the cache. Jobs under way are computed again."""
+        self.scheduler.reset(self.network.allocate(cache_size))
+
+    def task(self, number: int, job: Job) -> Task:
+        name, info = self.spec.name, self.info
+        tokens = job.prompt if isinstance(job, Generate) else job.tokens
+        if self.spec.kind != "causal" and not isinstance(job, Read):
+            raise InvalidRequest(f"Model '{name}' has no language head, so it cannot write text.")
+        if not tokens:
+            raise InvalidRequest("The prompt is empty; give at least one token.")
+        if len(tokens) > info.context_length:
+            raise InvalidRequest(
+                f"The prompt has {len(tokens):,} tokens, but the context of model '{name}' holds "
+                f"{info.context_length:,}. Shorten the prompt."
+            )
+        if len(tokens) > self.capacity:
+            raise self._too_long(len(tokens))
+        # On a GPU, an index out of range would end the process.
+        named = [*tokens, *job.candidates] if isinstance(job, Score) else tokens
+        if min(named) < 0 or max(named) >= info.vocab_size:
+            stray = min(named) if min(named) < 0 else max(named)
+            raise InvalidRequest(
+                f"Model '{name}' has no token {stray}; its ids end at {info.vocab_size - 1}."
+            )
+        if isinstance(job, Read):
+            return Reading(number, job)
+        if ((job.top if isinstance(job, Score) else job.logprobs) or 0) < 0:
+            raise InvalidRequest("The number of top logprobs cannot be negative.")
+        if isinstance(job, Score):
+            return Scoring(number, job)
+        return Generating(number, job, min(info.context_length, self.capacity))
+
+    def add(self, task: Task) -> None:
+        self.tasks[task.number] = task
+        self.scheduler.add(task)
+
+    def remove(self, number: int) -> None:
+        if task := self.tasks.pop(number, None):
+            self.scheduler.remove(task)
+
+    def step(self) -> Answers:
+        # The cache shrinks when another model is loaded.
+        outgrown = [task for task in self.tasks.values() if len(task.tokens) > self.capacity]
+        answers: Answers = [(task, self._too_long(len(task.tokens))) for task in outgrown]
+        if not answers:
+            chunks = self.scheduler.plan()
+            try:
+                answers = run_step(self.network, chunks)
+            except Exception as error:
+                answers = self._recover(chunks, error)
+        for task, answer in answers:
+            if not isinstance(answer, Step) or answer.finish:
+                self.remove(task.number)
+        return answers
+
+    def _recover(self, chunks: list[Chunk[Task]], error: Exception) -> Answers:
+        self.scheduler.reset(self.scheduler.budget)
+        failure: HostError
+        if _out_of_memory(error):
+            chunks = [max(chunks, key=lambda chunk: chunk.size * chunk.end)]
+            failure = Overloaded(
+                f"Model '{self.spec.name}' ran out of memory on this request. Send a shorter "
+                "prompt, or lower engine.cache-size or engine.step-tokens."
+            )
+            log.warning("%s", failure)
+        else:
+            log.error("A step of model '%s' failed.", self.spec.name, exc_info=error)
+            failure = Unavailable(f"Model '{self.spec.name}' failed: {error}")
+            if self._device.cuda:
+                # After a device fault this raises too, and only a new process can go on.
+                torch.cuda.synchronize()
+        return [(chunk.sequence, failure) for chunk in chunks]
+
+    def _too_long(self, tokens: int) -> InvalidRequest:
+        return InvalidRequest(
+            f"The request has {tokens:,} tokens, but the KV cache of model '{self.spec.name}' "
+            f"holds {self.capacity:,}. Shorten the prompt, or raise engine.cache-size."
+        )
+
+
+def _out_of_memory(error: Exception) -> bool:
+    # torch's CPU allocator raises a plain RuntimeError.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
+        error
+    )

@@ -1,0 +1,48 @@
+"""A bidirectional model, such as BERT. It reads whole texts, many at once, and caches nothing."""
+
+import numpy as np
+import torch
+
+from ..device import Device, upload
+from ..jobs import ModelInfo
+from ..pages import pages_for
+from ..scheduler import Budget, Chunk, S, Sequence
+from .network import Outputs, Pretrained
+
+
+class Encoder:
+    def __init__(self, model: Pretrained, info: ModelInfo, device: Device) -> None:
+        self.info = info
+        self._model = model
+        self._device = device
+
+    def allocate(self, cache_size: int) -> Budget:
+        device = self._device
+        pages = device.batch_size * pages_for(self.info.context_length)
+        # Encoders are small, so a step of the same duration holds more tokens.
+        return Budget(device.batch_size, 8 * device.step_tokens, pages, paged=False)
+
+    def arrange(self, chunks: list[Chunk[S]]) -> list[Chunk[S]]:
+        return sorted(chunks, key=lambda chunk: chunk.size)
+
+    def forward(self, chunks: list[Chunk[Sequence]]) -> Outputs:
+        batches: list[list[list[int]]] = []
+        for chunk in chunks:
+            # Texts of like length go together, so that little is spent on padding.
+            if not batches or chunk.size > 1.25 * len(batches[-1][0]) + 8:
+                batches.append([])
+            batches[-1].append(chunk.tokens)
+        return torch.cat([self._read(batch) for batch in batches]), None
+
+    def _read(self, texts: list[list[int]]) -> torch.Tensor:
+        device, lengths = self._device.torch, np.array([len(text) for text in texts])
+        present = np.arange(lengths.max()) < lengths[:, None]
+        tokens = np.full(present.shape, getattr(self._model.config, "pad_token_id", None) or 0)
+        tokens[present] = np.concatenate(texts)
+        hidden: torch.Tensor = self._model(
+            input_ids=upload(tokens, device), attention_mask=upload(present, device)
+        ).last_hidden_state
+        return hidden.flatten(0, 1).index_select(0, upload(np.flatnonzero(present), device))
+
+    def describe(self) -> str:
+        return f"encoder on {self.info.device}"

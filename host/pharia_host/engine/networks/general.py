@@ -1,0 +1,123 @@
+"""transformers' own modules on the paged cache, through a registered attention function."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from ..device import Device
+from ..jobs import Caller, ModelInfo
+from ..scheduler import Chunk, Sequence
+from .network import Outputs, Pretrained, Unsupported
+from .paged import Attend, Paged
+from .plain import Pass, probe_tokens, same
+
+# What an attention function may be given without that changing its result.
+HARMLESS = {"position_ids", "cache_position", "use_cache", "dropout", "is_causal", "return_dict"}
+
+
+def _attention(
+    module: Pretrained,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    attend: Attend,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    unknown = [
+        name
+        for name, given in others.items()
+        if given is not None and given is not False and name not in HARMLESS
+    ]
+    if unknown or attention_mask is not None or key.shape != value.shape:
+        raise Unsupported(f"its attention uses {', '.join(unknown) or 'a form of its own'}")
+    _, heads, tokens, width = query.shape
+    entries = torch.cat([key[0].transpose(0, 1), value[0].transpose(0, 1)], 1)
+    scale = width**-0.5 if scaling is None else scaling
+    mixed = attend(module.layer_idx, query[0].transpose(0, 1), entries, scale, sliding_window)
+    return mixed.view(1, tokens, heads, width), None
+
+
+AttentionInterface.register("paged_pharia", _attention)
+
+
+class General:
+    name = "transformers' modules on pages"
+
+    def __init__(self, model: Pretrained, info: ModelInfo, device: Device) -> None:
+        self._pass = Pass(model)
+        self.entries: list[tuple[int, int]] = []
+        windows = _windows(model.config.get_text_config())
+
+        def observe(
+            layer: int, queries: Tensor, entries: Tensor, scale: float, window: int | None
+        ) -> Tensor:
+            if layer != len(self.entries):
+                raise Unsupported("its layers do not attend once each")
+            if min(window or info.context_length, info.context_length) != min(
+                windows[layer] or info.context_length, info.context_length
+            ):
+                raise Unsupported("its sliding window is known only to its mask")
+            self.entries.append((entries.shape[1], entries.shape[2]))
+            return queries.flatten(1)
+
+        zero = torch.zeros(1, dtype=torch.int64, device=device.torch)
+        self(zero, zero, None, observe)
+        if len(self.entries) != len(windows):
+            raise Unsupported("not all of its layers attend")
+
+    def __call__(
+        self, tokens: Tensor, positions: Tensor, rows: Tensor | None, attend: Attend
+    ) -> Outputs:
+        hidden, logits, _ = self._pass(
+            tokens, rows, position_ids=positions[None], use_cache=False, attend=attend
+        )
+        return hidden, logits
+
+
+def _windows(config: Pretrained) -> list[int | None]:
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    if others := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise Unsupported(f"it has {', '.join(sorted(others))} layers")
+    if "longrope" in str(getattr(config, "rope_parameters", "")):
+        raise Unsupported("its rotation depends on the longest sequence in the batch")
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def on_pages(model: Pretrained, info: ModelInfo, device: Device) -> Paged:
+    """There is no list of the architectures that this suits. Instead, two sequences go through
+    the pages in interleaved chunks, and must come out as from the model's own forward pass."""
+    native = model.config._attn_implementation
+    if getattr(model, "_is_stateful", False) or not model._can_set_attn_implementation():
+        raise Unsupported("its attention cannot be replaced")
+    texts = probe_tokens(info)
+    expected = [Pass(model)(torch.tensor(t, device=device.torch), None)[0] for t in texts]
+    try:
+        model.set_attn_implementation("paged_pharia")
+        network = Paged(General(model, info, device), info, device)
+        found = _interleaved(network, texts)
+        if not all(map(same, found, expected)):
+            raise Unsupported("it computes differently in a packed batch")
+    except Exception as error:
+        model.set_attn_implementation(native)
+        raise Unsupported(str(error)) from error
+    return network
+
+
+def _interleaved(network: Paged, texts: list[list[int]]) -> list[Tensor]:
+    network.allocate(len(texts) * network.page_size)
+    sequences = [Sequence(text, Caller(), 0, logits=False) for text in texts]
+    for page, sequence in enumerate(sequences):
+        sequence.pages = [page]
+    parts = []
+    for start, end in itertools.pairwise([0, 3, 4, len(texts[0])]):
+        hidden, _ = network.forward([Chunk(sequence, start, end, 0) for sequence in sequences])
+        parts.append(hidden.unflatten(0, (len(texts), -1)))
+    return list(torch.cat(parts, 1))

@@ -1,0 +1,32 @@
+"""What the step loop needs of a model."""
+
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from ..jobs import ModelInfo
+from ..scheduler import Budget, Chunk, S, Sequence
+
+Outputs = tuple[Tensor, Tensor | None]
+"""The last hidden state of every token, and the rows of logits that were asked for, if any."""
+
+Pretrained = Any
+"""A model or a config of transformers. Their attributes differ with the architecture."""
+
+
+class Unsupported(Exception):
+    """The checkpoint needs a more general way of computing it."""
+
+
+class Network(Protocol):
+    info: ModelInfo
+
+    def allocate(self, cache_size: int) -> Budget:
+        """Replaces the KV cache by one of at most so many bytes."""
+
+    def arrange(self, chunks: list[Chunk[S]]) -> list[Chunk[S]]:
+        """The order in which `forward` works best."""
+
+    def forward(self, chunks: list[Chunk[Sequence]]) -> Outputs: ...
+
+    def describe(self) -> str: ...

@@ -1,0 +1,97 @@
+"""A decoder on the paged KV cache: any mix of prompts and decoded tokens in one pass."""
+
+import math
+import mmap
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..device import Device, upload
+from ..jobs import ModelInfo
+from ..pages import PAGE, pages_for
+from ..scheduler import Budget, Chunk, S, Sequence
+from . import grouping
+from .attention import Attention, Group, separate, together
+from .network import Outputs
+
+Attend = Callable[[int, Tensor, Tensor, float, int | None], Tensor]
+MIB = 1 << 20
+
+
+class Decoder(Protocol):
+    """`entries` is the shape of one token's keys and values in each layer."""
+
+    name: str
+    entries: list[tuple[int, int]]
+
+    def __call__(
+        self, tokens: Tensor, positions: Tensor, rows: Tensor | None, attend: Attend
+    ) -> Outputs: ...
+
+
+class Paged:
+    def __init__(self, decoder: Decoder, info: ModelInfo, device: Device) -> None:
+        self.info = info
+        self._decoder = decoder
+        self._device = device
+        self._cache: list[Tensor] = []
+        sizes = [PAGE * math.prod(shape) * device.dtype.itemsize for shape in decoder.entries]
+        self.page_size = sum(sizes)
+        if device.cuda:
+            self._costs = grouping.Costs(20_000, 16, 1024 * MIB // max(sizes))
+        else:
+            self._costs = grouping.Costs(200, 6, 8 * MIB // max(sizes))
+
+    def allocate(self, cache_size: int) -> Budget:
+        self._cache = []
+        pages = cache_size // self.page_size
+        self._cache = [self._zeros((pages, PAGE, *shape)) for shape in self._decoder.entries]
+        return Budget(self._device.batch_size, self._device.step_tokens, pages)
+
+    def _zeros(self, shape: tuple[int, ...]) -> Tensor:
+        """Masked slots are still multiplied, so they must hold finite numbers."""
+        device = self._device
+        if device.cuda or not shape[0]:
+            return torch.zeros(shape, dtype=device.dtype, device=device.torch)
+        # The system hands these out only when they are touched, so memory follows use.
+        memory = mmap.mmap(-1, math.prod(shape) * device.dtype.itemsize, mmap.MAP_PRIVATE)
+        return torch.frombuffer(memory, dtype=device.dtype).view(shape)
+
+    def arrange(self, chunks: list[Chunk[S]]) -> list[Chunk[S]]:
+        return grouping.arrange(chunks)
+
+    def forward(self, chunks: list[Chunk[Sequence]]) -> Outputs:
+        tokens: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        rows: list[int] = []
+        for chunk in chunks:
+            pages, span = chunk.sequence.pages, range(chunk.start, chunk.end)
+            tokens += chunk.tokens
+            positions += span
+            slots += [pages[position // PAGE] * PAGE + position % PAGE for position in span]
+            rows += range(len(tokens) - chunk.rows, len(tokens))
+        device = self._device.torch
+        inputs = upload([tokens, positions, slots], device)
+        groups = [self._group(*run) for run in grouping.groups(chunks, self._costs)]
+        attention = Attention(self._cache, inputs[2], groups)
+        return self._decoder(
+            inputs[0], inputs[1], upload(rows, device) if rows else None, attention
+        )
+
+    def _group(self, separately: bool, chunks: list[Chunk[Sequence]]) -> Group:
+        device = self._device.torch
+        if not separately:
+            return together(chunks, device)
+        table = np.zeros((len(chunks), max(pages_for(chunk.end) for chunk in chunks)), np.int64)
+        for row, chunk in zip(table, chunks, strict=True):
+            row[:] = chunk.sequence.pages[0]
+            row[: len(chunk.sequence.pages)] = chunk.sequence.pages
+        return separate(upload(table, device), upload([chunk.start for chunk in chunks], device))
+
+    def describe(self) -> str:
+        tokens = len(self._cache[0]) * PAGE
+        return f"{self._decoder.name} on {self.info.device}, KV cache of {tokens:,} tokens"

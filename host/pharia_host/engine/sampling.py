@@ -1,0 +1,110 @@
+"""Picks the next token of every row of a batch, on the device and without waiting for it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from .device import upload
+from .jobs import Sampling
+
+COLDEST = 1e-5
+"""Below this temperature, sampling is greedy."""
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The randomness depends on `seed` and `position` alone, never on the rest of the batch."""
+
+    sampling: Sampling
+    seed: np.random.SeedSequence
+    position: int
+    counts: Mapping[int, int]
+    allowed: NDArray[np.bool_] | None = None
+
+
+def sample(logits: Tensor, draws: list[Draw]) -> Tensor:
+    """`logits` has a float32 row for each draw, and is overwritten."""
+    _penalise(logits, draws)
+    _mask(logits, draws)
+    tokens = _argmax(logits)
+    warm = [row for row, draw in enumerate(draws) if draw.sampling.temperature >= COLDEST]
+    if warm:
+        rows, draws = upload(warm, logits.device), [draws[row] for row in warm]
+        heat = upload([[d.sampling.temperature] for d in draws], logits.device, np.float32)
+        probabilities = logits.index_select(0, rows).div_(heat.clamp(max=1e30)).softmax(-1)
+        tokens.index_copy_(0, rows, _race(_truncate(probabilities, draws), draws))
+    return tokens
+
+
+def _penalise(logits: Tensor, draws: list[Draw]) -> None:
+    places, penalties = [], []
+    for row, draw in enumerate(draws):
+        each, once = draw.sampling.frequency_penalty, draw.sampling.presence_penalty
+        if each or once:
+            places += [row * logits.shape[1] + token for token in draw.counts]
+            penalties += [-once - each * count for count in draw.counts.values()]
+    if places:
+        amounts = upload(np.clip(penalties, -1e30, 1e30), logits.device, np.float32)
+        logits.view(-1).index_add_(0, upload(places, logits.device), amounts)
+
+
+def _mask(logits: Tensor, draws: list[Draw]) -> None:
+    if all(draw.allowed is None for draw in draws):
+        return
+    banned = np.zeros(logits.shape, np.bool_)
+    for row, draw in zip(banned, draws, strict=True):
+        if draw.allowed is not None:
+            np.logical_not(draw.allowed, out=row)
+    logits.masked_fill_(upload(banned, logits.device, np.bool_), -math.inf)
+
+
+def _truncate(probabilities: Tensor, draws: list[Draw]) -> Tensor:
+    """Keeps the `top_k` likeliest tokens, and of those the fewest that make up `top_p`."""
+    width, device = probabilities.shape[1], probabilities.device
+    ks = [min(draw.sampling.top_k or width, width) for draw in draws]
+    ks = [k if k > 0 else width for k in ks]
+    ps = [draw.sampling.top_p if draw.sampling.top_p < 1 else 2.0 for draw in draws]
+    if min(ks) == width and min(ps) > 1:
+        return probabilities
+    ranked = _sort(probabilities)[:, : max(ks)]
+    mass = ranked.cumsum(-1)
+    last = upload(ks, device)[:, None] - 1
+    enough = mass.gather(1, last) * upload(ps, device, np.float32)[:, None]
+    last = torch.minimum(last, torch.searchsorted(mass, enough))
+    return probabilities.mul_(probabilities >= ranked.gather(1, last))
+
+
+def _race(weights: Tensor, draws: list[Draw]) -> Tensor:
+    """The largest weight over exponential noise wins, first among blocks and then within one.
+
+    Unlike a walk along the cumulative sum, a race is almost never swayed by the rounding that
+    differs between batches. Two rounds need only twice the vocabulary's square root in noise.
+    """
+    rows, width = weights.shape
+    side = math.isqrt(width - 1) + 1
+    blocks = functional.pad(weights, (0, side * side - width)).view(rows, side, side)
+    generators = (np.random.default_rng([*d.seed.generate_state(4), d.position]) for d in draws)
+    times = np.stack([generator.standard_exponential((2, side)) for generator in generators])
+    noise = upload(times.clip(min=1e-30), weights.device, np.float32)
+    block = (blocks.sum(-1) / noise[:, 0]).argmax(-1)
+    inside = blocks.gather(1, block[:, None, None].expand(rows, 1, side))[:, 0]
+    return block * side + (inside / noise[:, 1]).argmax(-1)
+
+
+# On a CPU, numpy's vectorised versions of these two are many times faster than torch's.
+
+
+def _argmax(values: Tensor) -> Tensor:
+    return torch.from_numpy(values.numpy().argmax(-1)) if values.is_cpu else values.argmax(-1)
+
+
+def _sort(values: Tensor) -> Tensor:
+    if values.is_cpu:
+        return torch.from_numpy(-np.sort(-values.numpy()))
+    return values.sort(descending=True).values

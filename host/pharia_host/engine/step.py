@@ -1,0 +1,138 @@
+"""One step: a forward pass over the planned chunks, then each task's share of the result."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..errors import HostError
+from .device import download, upload
+from .jobs import TokenLogprobs
+from .networks.network import Network
+from .sampling import Draw, sample
+from .scheduler import Chunk
+from .tasks import Generating, Reading, Scoring, Task
+from .wire import Answer
+
+Answers = list[tuple[Task, Answer]]
+
+
+def run_step(network: Network, chunks: list[Chunk[Task]]) -> Answers:
+    chunks = network.arrange(chunks)
+    hidden, logits = network.forward(chunks)
+    # A GPU is still computing here, so the masks are made in its shadow.
+    draws, answers = _draws(chunks)
+    predicting = [chunk for chunk in chunks if chunk.rows]
+    reading = list(_read(chunks, hidden))
+    wanted = [states for _, _, states in reading]
+    if logits is not None:
+        wanted += _predict(predicting, logits.float(), draws)
+    arrays = iter(download(wanted, hidden.device))
+
+    for task, end, _ in reading:
+        if (states := task.accept(end, next(arrays).copy())) is not None:
+            answers.append((task, states))
+    if predicting:
+        answers += _deliver(predicting, draws, arrays)
+    return answers
+
+
+def _draws(chunks: list[Chunk[Task]]) -> tuple[dict[Task, Draw], Answers]:
+    """A draw for each task that samples now, and the errors of those whose grammar gave up."""
+    draws: dict[Task, Draw] = {}
+    failures: Answers = []
+    for chunk in chunks:
+        if chunk.rows and isinstance(task := chunk.sequence, Generating):
+            try:
+                allowed = task.matcher.allowed() if task.matcher else None
+            except HostError as error:
+                failures.append((task, error))
+            else:
+                position = len(task.tokens) - task.prompt_length
+                draws[task] = Draw(task.job.sampling, task.seed, position, task.counts, allowed)
+    return draws, failures
+
+
+def _read(chunks: list[Chunk[Task]], hidden: Tensor) -> Iterator[tuple[Reading, int, Tensor]]:
+    offset = 0
+    for chunk in chunks:
+        if isinstance(task := chunk.sequence, Reading):
+            rows = [offset + position - chunk.start for position in task.positions(chunk.end)]
+            states = hidden.index_select(0, upload(rows, hidden.device)).float()
+            yield task, chunk.end, states if task.job.positions else states.sum(0, keepdim=True)
+        offset += chunk.size
+
+
+def _top(task: Task) -> int | None:
+    if isinstance(task, Generating):
+        return task.job.logprobs
+    return task.job.top if isinstance(task, Scoring) else None
+
+
+def _predict(chunks: list[Chunk[Task]], logits: Tensor, draws: dict[Task, Draw]) -> list[Tensor]:
+    """The next token of each row, sampled or given. Then, if any task asks for logprobs: that
+    token's, the top ones with their tokens, and the candidates'."""
+    device, width = logits.device, logits.shape[1]
+    given: list[int] = []
+    sampled: list[int] = []
+    candidates: list[int] = []
+    for chunk in chunks:
+        task = chunk.sequence
+        if task in draws:
+            sampled.append(len(given))
+        given += task.tokens[chunk.end - chunk.rows + 1 : chunk.end + 1]
+        if chunk.end == len(task.tokens):
+            if isinstance(task, Scoring):
+                candidates += [len(given) * width + token for token in task.job.candidates]
+            given.append(0)
+
+    tops = [top for chunk in chunks if (top := _top(chunk.sequence)) is not None]
+    # Before sampling, which overwrites the logits.
+    logprobs = logits.log_softmax(-1) if tops else None
+    tokens = upload(given, device)
+    if sampled:
+        rows = upload(sampled, device)
+        own = logits.contiguous() if len(sampled) == len(given) else logits.index_select(0, rows)
+        tokens.index_copy_(0, rows, sample(own, list(draws.values())))
+    if logprobs is None:
+        return [tokens]
+    return [
+        tokens,
+        logprobs.gather(1, tokens[:, None])[:, 0],
+        *logprobs.topk(min(max(tops), width)),
+        logprobs.view(-1).index_select(0, upload(candidates, device)),
+    ]
+
+
+def _deliver(
+    chunks: list[Chunk[Task]], draws: dict[Task, Draw], arrays: Iterator[NDArray[Any]]
+) -> Answers:
+    tokens, *rest = (array.tolist() for array in arrays)
+    logprobs, top_logprobs, top_tokens, candidates = rest or ([], [], [], [])
+
+    def report(row: int, top: int) -> TokenLogprobs:
+        pairs = zip(top_tokens[row][:top], top_logprobs[row], strict=False)
+        return TokenLogprobs(logprobs[row], list(pairs))
+
+    answers: Answers = []
+    row = 0
+    for chunk in chunks:
+        task = chunk.sequence
+        if isinstance(task, Scoring):
+            count = len(task.job.candidates) if chunk.end == len(task.tokens) else 0
+            own, candidates = candidates[:count], candidates[count:]
+            rows = [report(row + i, task.job.top) for i in range(chunk.rows)]
+            if scores := task.accept(rows, own):
+                answers.append((task, scores))
+        elif isinstance(task, Generating) and task in draws:
+            top = task.job.logprobs
+            try:
+                step = task.accept(tokens[row], None if top is None else report(row, top))
+            except HostError as error:
+                answers.append((task, error))
+            else:
+                answers.append((task, step))
+        row += chunk.rows
+    return answers
