@@ -81,7 +81,7 @@ class CompileCache:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise NotLoadable("the host is shutting down")
+            raise NotLoadable("The host is shutting down.")
 
     def _compile(self, digest: str, source: bytes) -> Component:
         try:
@@ -92,11 +92,11 @@ class CompileCache:
                 if component := self.get(digest):
                     self._evict(keep=self._path(digest))
                     return component
-            raise NotLoadable(f"its compiled form cannot be read back from {self._folder}")
+            raise NotLoadable(f"The compiled component cannot be read back from {self._folder}.")
         except OSError as error:
             raise NotLoadable(
-                f"its compiled form cannot be stored in {self._folder} ({error}). "
-                "Set cache-dir to a folder that is writable and has room"
+                f"The compiled component cannot be stored in {self._folder} ({error}). "
+                "Set cache-dir to a folder that is writable and has room."
             ) from None
         finally:
             with self._lock:
@@ -118,9 +118,9 @@ class CompileCache:
             said = errors.read().decode(errors="replace").strip()
         self._check_open()
         if status == compiler.REFUSED:
-            raise NotLoadable(f"it is no valid component ({root_cause(said)})")
+            raise NotLoadable(f"The file is no valid component: {root_cause(said)}.")
         if status < 0:
-            raise NotLoadable(f"the compiler was killed by signal {-status}, perhaps for memory")
+            raise NotLoadable(f"The compiler died of signal {-status}, perhaps for lack of memory.")
         if status:
             raise OSError(said.rpartition("\n")[2])
 
@@ -150,7 +150,7 @@ def _feed(child: subprocess.Popen[bytes], source: bytes) -> int:
             child.stdin.flush()
         return child.wait(COMPILE_SECONDS)
     except subprocess.TimeoutExpired:
-        raise NotLoadable(f"compiling it took more than {COMPILE_SECONDS} s") from None
+        raise NotLoadable(f"Compiling took more than {COMPILE_SECONDS} s.") from None
     finally:
         child.kill()
         child.wait()

@@ -258,7 +258,8 @@ def _record_lowerer(members: list[tuple[str, Lower]]) -> Lower:
         for name, lower in members
     ]
 
-    def lower(value: Any, arena: Arena, _names: Arena = names) -> bytes:
+    def lower(value: Any, arena: Arena) -> bytes:
+        arena.append(names)
         given = value if type(value) is dict else vars(value)
         entries = b"".join([label + field(given[name], arena) for name, label, field in fields])
         return _sized(_RECORD, len(fields), entries, arena)
@@ -279,7 +280,7 @@ def _variant_lowerer(members: list[tuple[str, Callable[[Any, Arena], int]]]) -> 
 
     def lower(value: tuple[str, Any], arena: Arena) -> bytes:
         name, box = cases[value[0]]
-        return _pack(_VARIANT, len(name), id(name) + BYTES_DATA, box(value[1], arena))
+        return _pack(_VARIANT, len(name), arena.hold(name), box(value[1], arena))
 
     return lower
 

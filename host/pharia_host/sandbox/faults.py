@@ -58,6 +58,8 @@ def trapped(trap: str, printed: str, memory: int, limits: Limits) -> SkillAborte
         )
     if _OUT_OF_MEMORY.search(printed) or "exceeds memory limits" in cause:
         return out_of_memory(limits, details)
+    if "memory count too high" in cause:
+        return SkillAborted("It has a memory that it does not export as 'memory'.", details)
     message = f"The skill crashed ({cause})."
     # A guest that is refused memory may abort without a word.
     if memory > limits.skill_memory // 2:

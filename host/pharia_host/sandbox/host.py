@@ -29,7 +29,9 @@ class Sandbox:
     def __init__(self, limits: Limits, cache_dir: Path) -> None:
         self.limits, self.cache_dir = limits, cache_dir
         self._runtime = Runtime(limits)
-        self._cache = CompileCache(self._runtime.engine, cache_dir / "compiled", 4 << 30)
+        self._cache = CompileCache(
+            self._runtime.engine, cache_dir / "compiled", limits.compile_cache
+        )
 
     @property
     def guest_memory(self) -> int:
@@ -49,33 +51,29 @@ class Sandbox:
         self._cache.close()
 
     async def _load(self, path: Path, adapt: Callable[[Runtime, Component], Loaded]) -> Loaded:
-        try:
-            source, digest = await asyncio.to_thread(self._read, path)
-            component = await asyncio.to_thread(self._cache.get, digest)
-            if component is None:
-                compiling = asyncio.wrap_future(self._cache.compile(digest, source))
-                component = await asyncio.shield(compiling)
-            return await asyncio.to_thread(adapt, self._runtime, component)
-        except NotLoadable as error:
-            raise NotLoadable(f"Cannot load {path.name}: {error}.") from None
+        source, digest = await asyncio.to_thread(self._read, path)
+        component = await asyncio.to_thread(self._cache.get, digest)
+        if component is None:
+            compiling = asyncio.wrap_future(self._cache.compile(digest, source))
+            component = await asyncio.shield(compiling)
+        return await asyncio.to_thread(adapt, self._runtime, component)
 
     def _read(self, path: Path) -> tuple[bytes, str]:
-        limit = self.limits.component_size
         try:
             # Opening a named pipe would block for ever.
             if not stat.S_ISREG(path.stat().st_mode):
-                raise NotLoadable("it is not a file")
+                raise NotLoadable(f"{path} is not a file.")
             with path.open("rb") as file:
                 size = os.fstat(file.fileno()).st_size
-                if size > limit:
-                    raise NotLoadable(f"it is larger than {self.limits.describe('component_size')}")
+                if size > self.limits.component_size:
+                    limit = self.limits.describe("component_size")
+                    raise NotLoadable(f"The file is larger than {limit}.")
                 source = file.read(size)
         except OSError as error:
-            raise NotLoadable(f"it cannot be read ({error.strerror})") from None
-        if not source.startswith(_MAGIC):
-            raise NotLoadable("it is no WebAssembly. Make a component with pharia-skill build")
-        if source[6:8] != _COMPONENT_LAYER:
+            raise NotLoadable(f"The file cannot be read: {error}.") from None
+        if not source.startswith(_MAGIC) or source[6:8] != _COMPONENT_LAYER:
+            found = "a core module" if source.startswith(_MAGIC) else "not WebAssembly"
             raise NotLoadable(
-                "it is a core WebAssembly module, not a component. Make one with pharia-skill build"
+                f"The file is no component: it is {found}. Make one with pharia-skill build."
             )
         return source, hashlib.sha256(source).hexdigest()

@@ -57,7 +57,7 @@ class Linked:
                 elif not isinstance(kind, wit.ValType):
                     missing.append(name)
         if missing:
-            raise NotLoadable(f"it imports what this host lacks: {', '.join(missing)}")
+            raise NotLoadable(f"The component imports what this host lacks: {', '.join(missing)}.")
 
     def bind(self, interface: str, signatures: Mapping[str, str]) -> None:
         """Make exported functions callable, if their types are the ones given."""
@@ -67,7 +67,7 @@ class Linked:
         for name, expected in signatures.items():
             function = members[name].ty if name in members else None
             if not isinstance(function, wit.FuncType) or signature(function) != expected:
-                raise NotLoadable(f"its {interface} lacks the function {name}{expected}")
+                raise NotLoadable(f"The export {interface} lacks the function {name}{expected}.")
             index = self.component.get_export_index(
                 name, self.component.get_export_index(interface)
             )
@@ -117,7 +117,7 @@ class Linked:
         try:
             inspect.signature(function).bind(Instance, *kind.params)
             lift = [codec.lifter(given) for _, given in kind.params]
-            lower = kind.result and codec.lowerer(kind.result, self._resource_id)
+            lower = codec.lowerer(kind.result, self._resource_id) if kind.result else None
         except (TypeError, codec.UnsupportedType):
             return None
         return _callback(self.instances, function, lift, lower)

@@ -61,7 +61,7 @@ def survey(store: int) -> Memories:
     for number in range(count):
         instance, item = struct.pack("<2Q", store_id, number), _bindings.wasmtime_extern()
         exported = native.core_export(store, instance, b"memory", 6, ctypes.byref(item))
-        if exported and item.kind == _ffi.WASMTIME_EXTERN_MEMORY.value:
+        if exported and int(item.kind) == _ffi.WASMTIME_EXTERN_MEMORY.value:
             # Packed anew, since padding could make equal handles differ.
             found.add(struct.pack("<QI4xI4x", *struct.unpack("<QI4xI4x", item.of.memory)))
     size = sum(native.memory_size(store, handle) for handle in found)

@@ -41,15 +41,15 @@ class Name(NamedTuple):
 def skill(runtime: Runtime, component: Component) -> Skill:
     exports = _exports(runtime, component)
     if any(name.package == _LOCAL and name.interface == "draft" for name in exports):
-        raise NotLoadable("it is the runner for drafts, not a skill")
+        raise NotLoadable("The component is the runner for drafts, not a skill.")
     for name, export in exports.items():
         adapter = {_LOCAL: local, _PHARIA: pharia}.get(name.package)
         if not adapter or name.interface not in adapter.HANDLERS:
             continue
         if (name.package, name.series) not in _IMPORTS:
             raise NotLoadable(
-                f"it is built for {export}, and this host runs {_PHARIA} 0.3, 0.4 and 0.5 and "
-                f"{_LOCAL} 1. Rebuild it with this host's pharia-skill"
+                f"The component is built for {export}, and this host runs {_PHARIA} 0.3, 0.4 "
+                f"and 0.5 and {_LOCAL} 1. Rebuild it with this host's pharia-skill."
             )
         linked = _link(runtime, component, {export: adapter.SIGNATURES[name.interface]})
         kind = adapter.HANDLERS[name.interface]
@@ -58,7 +58,7 @@ def skill(runtime: Runtime, component: Component) -> Skill:
         # PhariaEngine reports 0.5 as 0.4 too.
         return PhariaSkill(linked, export, kind, "0.3" if name.series == "0.3" else "0.4")
     found = ", ".join(component.type.exports(runtime.engine)) or "nothing"
-    raise NotLoadable(f"it is a component but no skill (it exports {found})")
+    raise NotLoadable(f"The component is no skill: it exports {found}.")
 
 
 def draft_runner(runtime: Runtime, component: Component) -> DraftRunner:
@@ -66,7 +66,7 @@ def draft_runner(runtime: Runtime, component: Component) -> DraftRunner:
     try:
         names = {name: exports[Name(_LOCAL, name, "1")] for name in local.SIGNATURES}
     except KeyError:
-        raise NotLoadable("it is no runner for drafts") from None
+        raise NotLoadable("The component is no runner for drafts.") from None
     linked = _link(runtime, component, {names[name]: local.SIGNATURES[name] for name in names})
     return DraftRunner(linked, names["draft"], {k: names[n] for n, k in local.HANDLERS.items()})
 
@@ -102,7 +102,7 @@ def _link(
     except Overloaded:
         pass  # Only the second trial counts its memory, and a busy host is no fault of the file.
     except HostError as error:
-        raise NotLoadable(f"it cannot start. {str(error).removesuffix('.')}") from None
+        raise NotLoadable(f"The component cannot start. {error}") from None
     return linked
 
 

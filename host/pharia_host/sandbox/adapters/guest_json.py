@@ -17,7 +17,7 @@ def guest_json(data: str | bytes, what: str) -> Json:
         raise WireError(f"{what} is no valid JSON: {error}.") from None
 
 
-def schema(data: str | bytes, what: str) -> dict[str, Any] | None:
+def json_object(data: str | bytes, what: str) -> dict[str, Any] | None:
     """A part of the skill's metadata, which is an object or null."""
     try:
         value = guest_json(data, f"The skill's {what}")

@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from pharia_skill.csi import CsiError
-from pharia_skill.csi.wire import OPERATIONS, STREAMS, decode, dumps
+from pharia_skill.csi.wire import STREAMS, decode, dumps, serve_call
 
 from ...csi.call import Interrupted
 from .. import faults
@@ -21,10 +21,8 @@ from ..skill import (
     SkillMisbehaved,
     SkillRaised,
 )
-from .guest_json import guest_json, schema
+from .guest_json import guest_json, json_object
 from .streams import OpenStream
-
-Entry = TypeVar("Entry")
 
 _FAILURE = "{kind: invalid-input | raised | csi, message: string, traceback: string}"
 SIGNATURES: Mapping[str, Mapping[str, str]] = {
@@ -57,20 +55,13 @@ def _catchable(function: Function) -> Function:
     return attempt
 
 
-def _named(table: Mapping[str, Entry], name: str) -> Entry:
-    if name not in table:
-        raise CsiError(f"This host has no CSI call '{name[:100]}'. The skill needs a newer host.")
-    return table[name]
-
-
 def _call(instance: Instance, name: str, body: str) -> str:
-    operation = _named(OPERATIONS, name)
-    arguments = operation.arguments(guest_json(body, f"The request to '{name}'"))
-    return dumps(operation.reply(arguments, getattr(instance.csi, operation.method)(*arguments)))
+    return dumps(serve_call(instance.csi, name, guest_json(body, f"The request to '{name}'")))
 
 
 def _open(instance: Instance, name: str, body: str) -> OpenStream:
-    stream = _named(STREAMS, name)
+    if (stream := STREAMS.get(name)) is None:
+        raise CsiError(f"This host has no CSI stream '{name}'. A later version may have it.")
 
     def encode(event: object) -> dict[str, str]:
         name, data = stream.encode_event(event)
@@ -111,10 +102,9 @@ class LocalSkill:
             instance.describing = True
             self.set_up(instance)
             text = instance.call(self.handler, "metadata")
-        given = schema(text, "metadata") or {}
-        description, schemas = given.get("description"), []
-        for key in ("input_schema", "output_schema"):
-            schemas.append(schema(dumps(given.get(key)), key))
+        given = json_object(text, "metadata") or {}
+        description = given.get("description")
+        schemas = [json_object(dumps(given.get(k)), k) for k in ("input_schema", "output_schema")]
         if not isinstance(description, str | None):
             raise SkillMisbehaved("The skill's description is no text.")
         # Clients know only upstream's versions, and this world can do all that 0.4 can.

@@ -27,7 +27,7 @@ from .. import faults
 from ..instance import Instance
 from ..linking import Function, Interface, Linked
 from ..skill import Context, OutputItem, SkillAborted, SkillKind, SkillMetadata, SkillMisbehaved
-from .guest_json import guest_json, schema
+from .guest_json import guest_json, json_object
 from .streams import OpenStream
 
 Record = dict[str, Any]
@@ -221,7 +221,7 @@ class PhariaSkill:
         with Instance(self.linked, context) as instance:
             instance.describing = True
             given = instance.call(self.handler, "metadata")
-        schemas = [schema(given[key], key) for key in ("input_schema", "output_schema")]
+        schemas = [json_object(given[key], key) for key in ("input_schema", "output_schema")]
         return SkillMetadata(self.kind, given["description"], self.version, *schemas)
 
     def run(self, input: bytes, context: Context) -> bytes:

@@ -1,0 +1,46 @@
+"""Upstream's guests report a failure as the text of its traceback."""
+
+import traceback
+
+import pytest
+
+from pharia_host.config.limits import Limits
+from pharia_host.sandbox import faults
+
+
+def report(code):
+    try:
+        exec(code, {})
+    except Exception:
+        return traceback.format_exc()
+    raise AssertionError("The code did not raise.")
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("1 / 0", "ZeroDivisionError: division by zero"),
+        ("raise LookupError", "LookupError"),
+        (r"raise ValueError('two\n  lines')", "ValueError: two\n  lines"),
+        ("try: 1 / 0\nexcept Exception: raise OSError('last')", "OSError: last"),
+        ("try: 1 / 0\nexcept Exception as e: raise OSError('last') from e", "OSError: last"),
+        ("def f(): f()\nf()", "RecursionError: maximum recursion depth exceeded"),
+        ("1 +", "SyntaxError: invalid syntax"),
+        (
+            "try: 1 / 0\nexcept Exception as e: raise ExceptionGroup('all', [e])",
+            "ExceptionGroup: all (1 sub-exception)",
+        ),
+    ],
+)
+def test_the_summary_is_the_last_exceptions_type_and_message(code, expected):
+    assert faults.summary(report(code)) == expected
+
+
+def test_text_that_is_no_traceback_is_kept():
+    assert faults.summary("missing field `topic` at line 1") == "missing field `topic` at line 1"
+
+
+def test_a_huge_message_is_cut_short():
+    error = faults.raised("ValueError: " + "x" * 10**6, "y" * 10**6, Limits())
+    assert str(error).startswith("ValueError: xxx")
+    assert len(str(error)) + len(error.traceback) < 200_000
