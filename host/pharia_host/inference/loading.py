@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from pathlib import Path
 
 from tokenizers import Tokenizer as RawTokenizer
 
@@ -29,9 +28,9 @@ class LocalModels:
     """Aliases of one checkpoint share its weights."""
 
     def __init__(self, settings: Settings) -> None:
+        self.device: str | None = None
         self._limits = settings.limits
         self._engine = Engine(settings.engine)
-        self._started = Once[None]()
         self._weights = Once[tuple[ModelSpec, ModelInfo]]()
         self._models = Once[Model]()
         self._tokenizers = Once[RawTokenizer]()
@@ -51,15 +50,17 @@ class LocalModels:
         )
 
     async def close(self) -> None:
-        for work in (self._models, self._tokenizers, self._weights, self._started):
+        for work in (self._models, self._tokenizers, self._weights):
             await work.cancel()
         await self._engine.close()
 
     async def _load(self, name: str, settings: ModelSettings) -> Model:
         log.info("Loading model '%s' from %s", name, settings.source)
+        # Its imports then run during the download.
+        await self._engine.start()
         try:
             wanted, build = await in_background(lambda: self._fetch(name, settings))
-            key: tuple[Path, str] = (wanted.folder, wanted.kind)
+            key = (wanted.folder, wanted.kind)
             spec, info = await self._weights.get(key, lambda: self._load_weights(wanted))
             model = await asyncio.to_thread(build, spec, info)
         except (HostError, OSError) as error:
@@ -68,8 +69,9 @@ class LocalModels:
         return model
 
     async def _load_weights(self, spec: ModelSpec) -> tuple[ModelSpec, ModelInfo]:
-        await self._started.get("engine", self._engine.start)
-        return spec, await self._engine.load(spec)
+        info = await self._engine.load(spec)
+        self.device = info.device
+        return spec, info
 
     def _fetch(
         self, name: str, settings: ModelSettings

@@ -72,6 +72,11 @@ class Inference:
     def stats(self) -> EngineStats:
         return self._local.stats
 
+    @property
+    def device(self) -> str | None:
+        """Where the engine runs, once it has a model."""
+        return self._local.device
+
     def models(self) -> list[ModelCard]:
         return [ModelCard(name, self.source(name)) for name in sorted(self._aliases)]
 
