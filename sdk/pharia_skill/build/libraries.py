@@ -1,5 +1,6 @@
 """What every component holds besides Python: pydantic, this SDK and the time zones."""
 
+import importlib.metadata
 import importlib.resources
 import shutil
 import subprocess
@@ -8,8 +9,6 @@ import tempfile
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-
-import tzdata
 
 from . import retarget
 from .cache import cached, digest
@@ -55,7 +54,7 @@ def sdk_sources() -> dict[str, bytes]:
 
 def fingerprint() -> str:
     """It changes whenever `stage` would write other files, the SDK's aside."""
-    return digest([_pydantic_key(), tzdata.__version__])
+    return digest([_pydantic_key(), importlib.metadata.version("tzdata")])
 
 
 def stage(
@@ -68,7 +67,7 @@ def stage(
         _fetch_pydantic(entry)
 
     shutil.copytree(cached(cache / "pydantic", _pydantic_key(), fetch, keep=4), folder)
-    zones = str(importlib.resources.files(tzdata))
+    zones = str(importlib.resources.files("tzdata"))
     shutil.copytree(zones, folder / "tzdata", ignore=shutil.ignore_patterns("__pycache__"))
     for name, source in sdk.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -84,7 +83,7 @@ def _fetch_pydantic(folder: Path) -> None:
         _download(Path(scratch))
         for wheel in Path(scratch).glob("*.whl"):
             with zipfile.ZipFile(wheel) as archive:
-                archive.extractall(folder, filter(_is_needed, archive.namelist()))
+                archive.extractall(folder, [n for n in archive.namelist() if _is_needed(n)])
     core = folder / "pydantic_core"
     (emscripten,) = core.glob("*.so")
     (core / f"_pydantic_core{_EXTENSION}").write_bytes(retarget.retarget(emscripten.read_bytes()))

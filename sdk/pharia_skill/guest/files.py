@@ -42,10 +42,12 @@ class EmbeddedFiles:
 
     def capture(self, root: str, skip: Collection[str], keep: Callable[[str], bool]) -> None:
         """Embed the real files below `root`, which exist only while building."""
+        found = {}
         for folder, folders, names in os.walk(root):
             folders[:] = sorted(name for name in folders if name not in skip)
-            paths = [f"{folder}/{name}" for name in sorted(names) if keep(name)]
-            self.add({path: _read(path) for path in paths})
+            paths = (f"{folder}/{name}" for name in sorted(names))
+            found.update({path: _read(path) for path in paths if keep(path)})
+        self.add(found)
 
     def install(self) -> None:
         """Put the embedded files in front of the real ones, for `open`, `os` and imports."""

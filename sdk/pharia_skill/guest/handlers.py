@@ -1,7 +1,6 @@
 """A skill as `pharia:skill` exports it. A decorator adds a subclass to the skill's module."""
 
 from collections.abc import Callable, Generator
-from typing import ClassVar
 
 from ..bindings.exports.skill_handler import Error_Internal, Error_InvalidInput, SkillMetadata
 from ..bindings.imports import streaming_output as wit
@@ -32,10 +31,11 @@ class NoHost(JsonCsi):
 
 
 class _Handler:
-    definition: ClassVar[Definition]
+    definition: Definition
 
-    def __init__(self, csi: Csi | None = None) -> None:
+    def __init__(self, csi: Csi | None = None, definition: Definition | None = None) -> None:
         self._csi = csi or NoHost()
+        self.definition = definition or self.definition
 
     def _run(self, input: bytes, *writer: TextWriter) -> str:
         try:

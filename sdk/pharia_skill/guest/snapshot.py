@@ -2,7 +2,9 @@
 
 import gc
 import json
+import sys
 from pathlib import Path
+from types import ModuleType
 
 from ..definition import Definition, Failure
 from . import loading
@@ -34,8 +36,6 @@ def exports(target: str) -> dict[str, type]:
     The build reads what went wrong, or might, from `report.json`.
     """
     files = EmbeddedFiles()
-    files.capture(_STANDARD_LIBRARY, _USELESS_HERE, lambda name: name.endswith(".py"))
-    files.capture(_LIBRARIES, {"__pycache__"}, lambda name: not name.endswith(".so"))
     files.install()
     warm()
     if target == "draft":
@@ -44,10 +44,24 @@ def exports(target: str) -> dict[str, type]:
         classes = draft.exports(files)
     else:
         classes = _built(target, files)
+    _embed_libraries(files)
     # A collection in a call would touch, and so copy, every page of the snapshot.
     gc.collect()
     gc.freeze()
     return classes
+
+
+def _embed_libraries(files: EmbeddedFiles) -> None:
+    """Last of all, so that they fill the holes that compiling left in memory."""
+    # The source of a library's loaded modules would only add lines to tracebacks, for a megabyte.
+    loaded = {
+        vars(module).get("__file__")
+        for name, module in sys.modules.items()
+        if isinstance(module, ModuleType) and not name.startswith("pharia_skill")
+    }
+    gc.collect()
+    files.capture(_STANDARD_LIBRARY, _USELESS_HERE, lambda p: p.endswith(".py") and p not in loaded)
+    files.capture(_LIBRARIES, {"__pycache__"}, lambda p: not p.endswith(".so") and p not in loaded)
 
 
 def _built(target: str, files: EmbeddedFiles) -> dict[str, type]:

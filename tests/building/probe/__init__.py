@@ -1,0 +1,1 @@
+"""A skill of each kind that runs the code it is sent, so that few builds serve many tests."""

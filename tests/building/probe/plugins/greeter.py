@@ -1,0 +1,1 @@
+GREETING = "hello from a module that no import statement names"
