@@ -1,10 +1,6 @@
 """The device that models run on, and the defaults that follow from it."""
 
-import contextlib
-import math
-import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,18 +28,18 @@ class Device:
     def cuda(self) -> bool:
         return self.torch.type == "cuda"
 
-    def cache_size(self) -> int:
-        """The default, for all models together. Call it with the weights in place."""
+    def cache_size(self, wanted: int | None) -> int:
+        """For all models together. Call it with the weights in place and the old caches gone."""
         if not self.cuda:
-            return min(4 * GIB, psutil.virtual_memory().total // 4)
+            return wanted or min(4 * GIB, psutil.virtual_memory().total // 4)
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(self.torch)
         # The rest is for activations, gathered pages, logits and graphs.
-        return max(free // 4, min(int(free * 0.85), free - 4 * GIB))
+        room = max(free // 4, min(int(free * 0.85), free - 4 * GIB))
+        return min(wanted, int(free * 0.95)) if wanted else room
 
 
 def open_device(settings: EngineSettings) -> Device:
-    torch.set_num_threads(settings.threads or min(torch.get_num_threads(), _usable_cores()))
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         device, dtype, batch_size, step_tokens = torch.device("cpu"), torch.float32, 64, 256
     else:
@@ -54,6 +50,8 @@ def open_device(settings: EngineSettings) -> Device:
                 f"{found} CUDA devices. Use --device cpu, or install a CUDA build of torch."
             )
         torch.cuda.set_device(index)
+        # cuDNN's attention builds a plan for each new shape, and ours change with every step.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         dtype = torch.bfloat16 if native else torch.float16
         device, batch_size, step_tokens = torch.device("cuda", index), 256, 2048
@@ -66,19 +64,10 @@ def open_device(settings: EngineSettings) -> Device:
     )
 
 
-def _usable_cores() -> int:
-    """torch counts the machine's cores, of which a container may have only a few."""
-    cores = os.cpu_count() or 1
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        cores = len(os.sched_getaffinity(0))
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
-
-
 def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64) -> torch.Tensor:
     """Copies without waiting for the device."""
-    return torch.from_numpy(np.asarray(values, dtype)).to(device, non_blocking=True)
+    tensor = torch.from_numpy(np.asarray(values, dtype))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def download(tensors: list[torch.Tensor], device: torch.device) -> list[NDArray[Any]]:

@@ -13,7 +13,9 @@ from tokenizers import Tokenizer
 
 from ..errors import InvalidRequest
 
-CACHED_GRAMMARS = 64
+LARGE_GRAMMAR = 16_384
+"""Fewer of these are kept, since a compiled grammar is many times the size of its text."""
+
 DEAD_END = "The constraint cannot be met: it leads to where no token of this model can follow."
 
 
@@ -44,17 +46,18 @@ class Matcher:
             raise InvalidRequest(DEAD_END)
         return True
 
-    def allowed(self) -> NDArray[np.bool_]:
+    def allowed(self) -> NDArray[np.uint8]:
+        """A bit for each token, the lowest first."""
         bits = np.frombuffer(self._inner.compute_bitmask(), np.uint8)
         _check(self._inner)
-        allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
-        allowed[[self._vocabulary.end, *self._text_stops]] = False
+        allowed = np.unpackbits(bits, bitorder="little")
+        allowed[[self._vocabulary.end, *self._text_stops]] = 0
         if self._inner.is_accepting():
-            allowed[self._stops] = True
-        allowed = allowed[: self._vocabulary.logit_rows]
-        if not allowed.any():
+            allowed[self._stops] = 1
+        bits = np.packbits(allowed[: self._vocabulary.logit_rows], bitorder="little")
+        if not bits.any():
             raise InvalidRequest(DEAD_END)
-        return allowed
+        return bits
 
     def consume(self, token: int) -> None:
         self._inner.consume_token(token)
@@ -76,13 +79,15 @@ class Grammars:
     def __init__(self, folder: Path, logit_rows: int) -> None:
         self._file = folder / "tokenizer.json"
         self._logit_rows = logit_rows
-        self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
+        self._small = functools.lru_cache(64)(self._compile)
+        self._large = functools.lru_cache(4)(self._compile)
         # Two, so that one huge grammar holds up no other.
         self._threads = ThreadPoolExecutor(2, "grammar")
 
     def matcher(self, grammar: str, stops: frozenset[int]) -> Future[Matcher]:
+        compiled = self._large if len(grammar) > LARGE_GRAMMAR else self._small
         return self._threads.submit(
-            lambda: Matcher(self._compiled(grammar).deep_copy(), self._vocabulary, stops)
+            lambda: Matcher(compiled(grammar).deep_copy(), self._vocabulary, stops)
         )
 
     def _compile(self, grammar: str) -> LLMatcher:

@@ -18,6 +18,7 @@ from .jobs import EngineStats, ModelInfo, ModelSpec, Step
 from .model import Model
 from .networks.loading import load_network
 from .tasks import Generating, Task
+from .threads import Threads
 from .wire import Answer, Cancel, Job, Report, Submit
 
 log = logging.getLogger(__name__)
@@ -34,12 +35,17 @@ Event = Submit | Cancel | Compiled
 
 class Loop:
     def __init__(
-        self, settings: EngineSettings, events: SimpleQueue[Event], send: Callable[[Report], None]
+        self,
+        settings: EngineSettings,
+        events: SimpleQueue[Event],
+        send: Callable[[Report], None],
+        device: Device | None = None,
     ) -> None:
         self._settings = settings
         self._events = events
         self._send = send
-        self._device: Device | None = None
+        self._device = device
+        self._threads = Threads(settings.threads)
         self._models: dict[str, Model] = {}
         self._compiling: dict[int, Future[Matcher]] = {}
         self._answers: list[tuple[int, Answer]] = []
@@ -52,7 +58,9 @@ class Loop:
     def turn(self) -> None:
         """Sleeps until something arrives if there is nothing to do."""
         if not any(model.tasks for model in self._models.values()):
-            self._handle(self._events.get())
+            event = self._events.get()
+            self._threads.adjust(rested=True)
+            self._handle(event)
         for _ in range(self._events.qsize()):
             self._handle(self._events.get())
         if self._answers or not any(model.tasks for model in self._models.values()):
@@ -62,6 +70,7 @@ class Loop:
                 with torch.inference_mode():
                     self._answers += [(task.number, answer) for task, answer in model.step()]
                 self._report()
+                self._threads.adjust()
 
     def _handle(self, event: Event) -> None:
         number = event.task.number if isinstance(event, Compiled) else event.id
@@ -106,7 +115,7 @@ class Loop:
 
     @torch.inference_mode()
     def _load(self, spec: ModelSpec) -> ModelInfo:
-        """On this thread, since neither transformers' loader nor graph capture tolerates another."""
+        """On this thread: transformers' loader and graph capture both change global state."""
         if loaded := self._models.get(spec.name):
             if loaded.spec != spec:
                 raise Unavailable(f"The name '{spec.name}' already stands for another model.")
@@ -120,15 +129,17 @@ class Loop:
             # The caches give way to the weights, and then share what there is equally.
             for other in caching:
                 other.resize(0)
+            gc.collect()
             try:
                 model = Model(spec, load_network(spec, device), device)
                 caching.append(model)
             finally:
                 gc.collect()
-                total = self._settings.cache_size or device.cache_size()
+                total = device.cache_size(self._settings.cache_size)
                 for other in caching:
                     other.resize(total // len(caching))
         self._models[spec.name] = model
+        self._threads.adjust()
         log.info("Loaded model '%s': %s.", spec.name, model.network.describe())
         return model.info
 

@@ -24,7 +24,8 @@ class PagePool:
     def __init__(self, size: int) -> None:
         self.size = size
         # A heap: taking the lowest page keeps runs contiguous and untouched memory untouched.
-        self._free = list(range(size))
+        self._free: list[int] = []
+        self._touched = 0
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._holders: Counter[int] = Counter()
         self._pages: dict[bytes, int] = {}
@@ -32,11 +33,13 @@ class PagePool:
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        return self.size - self._touched + len(self._free) + len(self._idle)
 
     def take(self) -> int:
         if self._free:
             page = heapq.heappop(self._free)
+        elif self._touched < self.size:
+            page, self._touched = self._touched, self._touched + 1
         else:
             page, _ = self._idle.popitem(last=False)
             del self._pages[self._keys.pop(page)]

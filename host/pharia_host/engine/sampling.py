@@ -16,6 +16,9 @@ from .jobs import Sampling
 COLDEST = 1e-5
 """Below this temperature, sampling is greedy."""
 
+_BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
+"""For each value of a mask's byte, what to add to its eight logits."""
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -25,7 +28,7 @@ class Draw:
     seed: np.random.SeedSequence
     position: int
     counts: Mapping[int, int]
-    allowed: NDArray[np.bool_] | None = None
+    allowed: NDArray[np.uint8] | None = None
 
 
 def sample(logits: Tensor, draws: list[Draw]) -> Tensor:
@@ -57,11 +60,13 @@ def _penalise(logits: Tensor, draws: list[Draw]) -> None:
 def _mask(logits: Tensor, draws: list[Draw]) -> None:
     if all(draw.allowed is None for draw in draws):
         return
-    banned = np.zeros(logits.shape, np.bool_)
-    for row, draw in zip(banned, draws, strict=True):
-        if draw.allowed is not None:
-            np.logical_not(draw.allowed, out=row)
-    logits.masked_fill_(upload(banned, logits.device, np.bool_), -math.inf)
+    rows, width = logits.shape
+    anything = np.full(-(-width // 8), 255, np.uint8)
+    masks = np.stack([anything if draw.allowed is None else draw.allowed for draw in draws])
+    bits = upload(masks, logits.device, np.uint8).view(-1).int()
+    logits += (
+        upload(_BIASES, logits.device, np.float32).index_select(0, bits).view(rows, -1)[:, :width]
+    )
 
 
 def _truncate(probabilities: Tensor, draws: list[Draw]) -> Tensor:

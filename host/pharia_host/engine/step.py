@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 

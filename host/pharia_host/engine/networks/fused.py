@@ -12,8 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ..device import Device
 from ..jobs import ModelSpec
-from .network import Outputs, Pretrained, Unsupported
-from .paged import Attend
+from .network import Attend, Outputs, Pretrained, Unsupported
 from .weights import Linear, Weights, linear
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")

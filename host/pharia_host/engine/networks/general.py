@@ -1,6 +1,5 @@
 """transformers' own modules on the paged cache, through a registered attention function."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -8,11 +7,11 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from ..device import Device
-from ..jobs import Caller, ModelInfo
-from ..scheduler import Chunk, Sequence
-from .network import Outputs, Pretrained, Unsupported
-from .paged import Attend, Paged
-from .plain import Pass, probe_tokens, same
+from ..jobs import ModelInfo
+from .network import Attend, Outputs, Pretrained, Unsupported
+from .paged import Paged
+from .plain import Pass
+from .probe import interleaved, probe_texts, same
 
 # What an attention function may be given without that changing its result.
 HARMLESS = {"position_ids", "cache_position", "use_cache", "dropout", "is_causal", "return_dict"}
@@ -97,27 +96,15 @@ def on_pages(model: Pretrained, info: ModelInfo, device: Device) -> Paged:
     native = model.config._attn_implementation
     if getattr(model, "_is_stateful", False) or not model._can_set_attn_implementation():
         raise Unsupported("its attention cannot be replaced")
-    texts = probe_tokens(info)
+    texts = probe_texts(info.vocab_size)
     expected = [Pass(model)(torch.tensor(t, device=device.torch), None)[0] for t in texts]
     try:
         model.set_attn_implementation("paged_pharia")
         network = Paged(General(model, info, device), info, device)
-        found = _interleaved(network, texts)
-        if not all(map(same, found, expected)):
+        network.allocate(len(texts) * network.page_size)
+        if not same(interleaved(network.forward, texts), torch.stack(expected)):
             raise Unsupported("it computes differently in a packed batch")
     except Exception as error:
         model.set_attn_implementation(native)
         raise Unsupported(str(error)) from error
     return network
-
-
-def _interleaved(network: Paged, texts: list[list[int]]) -> list[Tensor]:
-    network.allocate(len(texts) * network.page_size)
-    sequences = [Sequence(text, Caller(), 0, logits=False) for text in texts]
-    for page, sequence in enumerate(sequences):
-        sequence.pages = [page]
-    parts = []
-    for start, end in itertools.pairwise([0, 3, 4, len(texts[0])]):
-        hidden, _ = network.forward([Chunk(sequence, start, end, 0) for sequence in sequences])
-        parts.append(hidden.unflatten(0, (len(texts), -1)))
-    return list(torch.cat(parts, 1))

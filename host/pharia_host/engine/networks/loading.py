@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from dataclasses import replace
 
 import transformers
 
@@ -30,6 +31,8 @@ def load_network(spec: ModelSpec, device: Device) -> Network:
 
 def _load(spec: ModelSpec, device: Device) -> Network:
     config = _config(spec)
+    if spec.kind != "causal":
+        device = replace(device, graphs=False)  # Only decoding gains from them.
     if spec.kind != "encoder":
         with contextlib.suppress(Unsupported):
             return Paged(Fused(spec, config, device), _info(config, device), device)

@@ -1,9 +1,8 @@
 """A decoder on the paged KV cache: any mix of prompts and decoded tokens in one pass."""
 
+import logging
 import math
 import mmap
-from collections.abc import Callable
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -15,21 +14,13 @@ from ..pages import PAGE, pages_for
 from ..scheduler import Budget, Chunk, S, Sequence
 from . import grouping
 from .attention import Attention, Group, separate, together
-from .network import Outputs
+from .graphs import Graphs
+from .network import Decoder, Outputs
+from .probe import SEQUENCES, interleaved, probe_texts, same
 
-Attend = Callable[[int, Tensor, Tensor, float, int | None], Tensor]
+log = logging.getLogger(__name__)
+
 MIB = 1 << 20
-
-
-class Decoder(Protocol):
-    """`entries` is the shape of one token's keys and values in each layer."""
-
-    name: str
-    entries: list[tuple[int, int]]
-
-    def __call__(
-        self, tokens: Tensor, positions: Tensor, rows: Tensor | None, attend: Attend
-    ) -> Outputs: ...
 
 
 class Paged:
@@ -38,18 +29,35 @@ class Paged:
         self._decoder = decoder
         self._device = device
         self._cache: list[Tensor] = []
+        self._graphs: Graphs | None = None
         sizes = [PAGE * math.prod(shape) * device.dtype.itemsize for shape in decoder.entries]
         self.page_size = sum(sizes)
         if device.cuda:
-            self._costs = grouping.Costs(20_000, 16, 1024 * MIB // max(sizes))
+            self._costs = grouping.Costs(20_000, 16, 256 * MIB // max(sizes))
         else:
             self._costs = grouping.Costs(200, 6, 8 * MIB // max(sizes))
 
     def allocate(self, cache_size: int) -> Budget:
-        self._cache = []
-        pages = cache_size // self.page_size
+        device, pages = self._device, cache_size // self.page_size
+        self._cache, self._graphs = [], None
         self._cache = [self._zeros((pages, PAGE, *shape)) for shape in self._decoder.entries]
-        return Budget(self._device.batch_size, self._device.step_tokens, pages)
+        if device.graphs and pages > SEQUENCES:
+            pages -= 1
+            self._start_graphs()
+        return Budget(device.batch_size, device.step_tokens, pages)
+
+    def _start_graphs(self) -> None:
+        texts = probe_texts(self.info.vocab_size)
+        expected = interleaved(self.forward, texts)
+        for layer in self._cache:
+            layer[:SEQUENCES] = 0
+        self._graphs = Graphs(self._decoder, self._cache, self._device, self._costs.most_pages)
+        if not same(interleaved(self.forward, texts), expected):
+            self._stop_graphs("a replay differs from the eager step")
+
+    def _stop_graphs(self, reason: object) -> None:
+        log.warning("Going on without CUDA graphs, which is slower: %s", reason)
+        self._graphs = None
 
     def _zeros(self, shape: tuple[int, ...]) -> Tensor:
         """Masked slots are still multiplied, so they must hold finite numbers."""
@@ -64,6 +72,14 @@ class Paged:
         return grouping.arrange(chunks)
 
     def forward(self, chunks: list[Chunk[Sequence]]) -> Outputs:
+        if self._graphs and (shape := self._graphs.shape(chunks)):
+            try:
+                return self._graphs.forward(chunks, shape)
+            except RuntimeError as error:
+                self._stop_graphs(error)
+        return self._eager(chunks)
+
+    def _eager(self, chunks: list[Chunk[Sequence]]) -> Outputs:
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
@@ -94,4 +110,5 @@ class Paged:
 
     def describe(self) -> str:
         tokens = len(self._cache[0]) * PAGE
-        return f"{self._decoder.name} on {self.info.device}, KV cache of {tokens:,} tokens"
+        graphs = " with graphs" if self._graphs else ""
+        return f"{self._decoder.name} on {self.info.device}{graphs}, KV cache of {tokens:,} tokens"

@@ -1,7 +1,6 @@
 """Any causal model as transformers runs it: one sequence at a time, each with its own cache."""
 
 import inspect
-import random
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from ..jobs import Caller, ModelInfo
 from ..pages import PAGE
 from ..scheduler import Budget, Chunk, S, Sequence
 from .network import Outputs, Pretrained
+from .probe import probe_texts, same
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -94,7 +94,7 @@ class Plain:
 
     def _cache_works(self) -> bool:
         """If it does not, each step computes the whole sequence again."""
-        tokens = probe_tokens(self.info)[0]
+        tokens = probe_texts(self.info.vocab_size)[0]
         sequence, size = Sequence(tokens, Caller(), 0, logits=False), len(tokens)
         expected, _, _ = self._pass(upload(tokens, self._device.torch), None, use_cache=False)
         try:
@@ -107,15 +107,3 @@ class Plain:
     def describe(self) -> str:
         cache = "" if self._caches else " and with no cache"
         return f"one sequence at a time{cache} on {self.info.device}, because {self._reason}"
-
-
-def probe_tokens(info: ModelInfo) -> list[list[int]]:
-    generator = random.Random(0)
-    return [generator.choices(range(min(info.vocab_size, 5000)), k=12) for _ in range(2)]
-
-
-def same(found: Tensor, expected: Tensor) -> bool:
-    """Whether rows agree up to rounding. That may tip an expert's choice, so the median counts."""
-    tolerance = 1e-4 if expected.dtype == torch.float32 else 5e-2
-    errors = (found.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
-    return bool(errors.median() <= tolerance)
