@@ -10,7 +10,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import assert_never
 
@@ -26,12 +26,19 @@ Fact = tuple[bytes, float]
 
 
 @dataclass(frozen=True)
-class Test:
-    """Whether a document has a fact under `key` from `low` to `high`, or has none if `negated`."""
+class Range:
+    """The facts under `key` whose numbers lie from `low` to `high`."""
 
     key: bytes
     low: float = -math.inf
     high: float = math.inf
+
+
+@dataclass(frozen=True)
+class Test:
+    """Whether a document has a fact in any of the ranges or, if `negated`, in none."""
+
+    ranges: Sequence[Range]
     negated: bool = False
 
 
@@ -64,13 +71,20 @@ def clauses_of(filters: Sequence[csi.SearchFilter]) -> list[Clause]:
         raise TooLarge(f"A search's filters may hold at most {MOST_CONDITIONS:,} conditions.")
     clauses: list[Clause] = []
     for given in filters:
-        tests = [_test(part.field, part.condition) for part in given.value]
+        tests = [
+            Test([_range(part.field, part.condition)], isinstance(part.condition, csi.IsNull))
+            for part in given.value
+        ]
+        if isinstance(given, csi.With):
+            clauses += [[test] for test in tests]
+            continue
+        # Where any one of many is asked for, a store can look for them all at once.
+        ranges = [test.ranges[0] for test in tests if not test.negated]
+        tests = [test for test in tests if test.negated] + ([Test(ranges)] if ranges else [])
         if isinstance(given, csi.WithOneOf):
             clauses.append(tests)
-        elif isinstance(given, csi.With):
-            clauses += [[test] for test in tests]
         else:
-            clauses += [[replace(test, negated=not test.negated)] for test in tests]
+            clauses += [[Test(test.ranges, not test.negated)] for test in tests]
     return clauses
 
 
@@ -87,11 +101,11 @@ def _values(value: JsonSerializable, field: str) -> Iterator[tuple[str, JsonSeri
             yield from _values(child, f"{field}[]")
 
 
-def _test(field: str, condition: csi.FilterCondition) -> Test:
+def _range(field: str, condition: csi.FilterCondition) -> Range:
     if isinstance(condition, csi.IsNull):
-        return Test(_key(field, "present"), negated=True)
+        return Range(_key(field, "present"))
     if isinstance(condition, csi.EqualTo):
-        return Test(_key(field, "equal", condition.value))
+        return Range(_key(field, "equal", condition.value))
     if isinstance(condition.value, datetime):
         key, bound = _key(field, "time"), _microseconds(condition.value)
     elif math.isnan(condition.value):
@@ -100,13 +114,13 @@ def _test(field: str, condition: csi.FilterCondition) -> Test:
         key, bound = _key(field, "number"), condition.value
     match condition:
         case csi.GreaterThan() | csi.After():
-            return Test(key, low=math.nextafter(bound, math.inf))
+            return Range(key, low=math.nextafter(bound, math.inf))
         case csi.GreaterThanOrEqualTo() | csi.AtOrAfter():
-            return Test(key, low=bound)
+            return Range(key, low=bound)
         case csi.LessThan() | csi.Before():
-            return Test(key, high=math.nextafter(bound, -math.inf))
+            return Range(key, high=math.nextafter(bound, -math.inf))
         case csi.LessThanOrEqualTo() | csi.AtOrBefore():
-            return Test(key, high=bound)
+            return Range(key, high=bound)
     assert_never(condition)
 
 

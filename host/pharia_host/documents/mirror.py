@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from .facts import Clause, Test
+from .facts import Clause, Range
 from .sql import IndexRow
 from .store import Vectors
 
@@ -108,24 +108,21 @@ class Mirror:
         self._alive = np.concatenate([self._alive, np.ones(count, np.bool_)])
 
     def _passing(self, db: sqlite3.Connection, index: IndexRow, clause: Clause) -> Mask:
-        wanted = [self._having(db, index, test) for test in clause if not test.negated]
         passed = np.zeros(len(self._documents), np.bool_)
-        if wanted:
-            passed |= np.isin(self._documents, np.concatenate(wanted))
         for test in clause:
-            if test.negated:
-                passed |= np.isin(self._documents, self._having(db, index, test), invert=True)
+            having = np.concatenate([self._having(db, index, wanted) for wanted in test.ranges])
+            passed |= np.isin(self._documents, having, invert=test.negated)
         return passed
 
-    def _having(self, db: sqlite3.Connection, index: IndexRow, test: Test) -> Ids:
-        """The documents with a fact in the test's range. A key's facts load at its first use."""
-        facts = self._facts.get(test.key, np.empty(0, _FACT))
+    def _having(self, db: sqlite3.Connection, index: IndexRow, wanted: Range) -> Ids:
+        """The documents with a fact in the range. A key's facts load at its first use."""
+        facts = self._facts.get(wanted.key, np.empty(0, _FACT))
         rows = db.execute(
             """SELECT document, value FROM pharia_facts
             WHERE collection = ? AND key = ? AND document > ? ORDER BY document""",
-            (index.collection, test.key, int(facts["document"][-1]) if len(facts) else 0),
+            (index.collection, wanted.key, int(facts["document"][-1]) if len(facts) else 0),
         )
         if len(new := np.fromiter(rows, _FACT)):
-            facts = self._facts[test.key] = np.concatenate([facts, new])
+            facts = self._facts[wanted.key] = np.concatenate([facts, new])
         values = facts["value"]
-        return np.compress((values >= test.low) & (values <= test.high), facts["document"])
+        return np.compress((values >= wanted.low) & (values <= wanted.high), facts["document"])

@@ -12,7 +12,7 @@ from pharia_skill.csi.document_index import SearchResult
 
 from ..errors import Unavailable
 from .facts import Clause
-from .sql import SqlStore, create_tables, find_index, first, require_format, results
+from .sql import IndexRow, SqlStore, create_tables, find_index, first, require_format, results
 from .store import Collection, Vectors
 
 _SET_UP_LOCK = int.from_bytes(b"pharia")
@@ -23,8 +23,8 @@ _DEFAULTS = (
     ("keepalives_idle", "10"),
     ("application_name", "pharia-host"),
 )
-_HAS_FACT = """EXISTS (SELECT 1 FROM pharia_facts f WHERE f.collection = ? AND f.key = ?
-    AND f.document = c.document AND f.value BETWEEN ? AND ?)"""
+# The planner makes a join of each plain clause, and takes minutes to order hundreds of joins.
+_JOINED_CLAUSES = 5
 
 
 class _Connection:
@@ -67,20 +67,14 @@ class PostgresStore(SqlStore):
         with self._transaction() as db:
             if (row := find_index(db, collection, index, query)) is None:
                 return []
-            conditions = ["index_id = ?"]
-            parameters: list[object] = [query, row.id]
-            for clause in clauses:
-                tests = [f"NOT {_HAS_FACT}" if test.negated else _HAS_FACT for test in clause]
-                conditions.append(f"({' OR '.join(tests) or 'false'})")
-                for test in clause:
-                    parameters += [row.collection, test.key, test.low, test.high]
+            where, parameters = _where(row, clauses)
             # Compiling a plan with many filters takes far longer than running it.
             db.execute("SET LOCAL jit = off")
             # An exact scan. With a filter, an approximate index would miss matches.
             rows = db.execute(
                 f"""SELECT id, embedding <#> ? AS distance FROM pharia_chunks c
-                WHERE {" AND ".join(conditions)} ORDER BY distance, id LIMIT ?""",
-                [*parameters, limit],
+                WHERE {where} ORDER BY distance, id LIMIT ?""",
+                [query, *parameters, limit],
             )
             return results(db, collection, {key: -distance for key, distance in rows})
 
@@ -126,6 +120,24 @@ class PostgresStore(SqlStore):
             db.raw.close()
             raise
         return db
+
+
+def _where(index: IndexRow, clauses: Sequence[Clause]) -> tuple[str, list[object]]:
+    conditions = ["index_id = ?"]
+    parameters: list[object] = [index.id]
+    for number, clause in enumerate(clauses):
+        tests = []
+        for test in clause:
+            ranges = " OR ".join(["f.key = ? AND f.value BETWEEN ? AND ?"] * len(test.ranges))
+            tests.append(
+                f"""{"NOT" if test.negated else ""} EXISTS (SELECT 1 FROM pharia_facts f
+                WHERE f.document = c.document AND f.collection = ? AND ({ranges}))"""
+            )
+            parameters.append(index.collection)
+            parameters += [value for r in test.ranges for value in (r.key, r.low, r.high)]
+        either = " OR ".join(tests) or "false"
+        conditions.append(f"({either})" if number < _JOINED_CLAUSES else f"({either}) IS TRUE")
+    return " AND ".join(conditions), parameters
 
 
 def _prepare(db: _Connection) -> None:

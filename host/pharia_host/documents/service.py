@@ -79,10 +79,15 @@ class Documents:
                     pass
                 self._complete_at[key] = state.revision
         query = await embedder.query(request.query, caller)
-        found = await self._run(
-            self._store.nearest, collection, path.index, query, clauses, request.max_results
-        )
-        return [hit for hit in found if request.min_score is None or hit.score >= request.min_score]
+        limit = min(request.max_results, MOST_RESULTS + 1)
+        found = await self._run(self._store.nearest, collection, path.index, query, clauses, limit)
+        hits = [hit for hit in found if request.min_score is None or hit.score >= request.min_score]
+        if len(hits) > MOST_RESULTS:
+            raise TooLarge(
+                f"The search has more than {MOST_RESULTS:,} results. "
+                "Lower max_results, or narrow it with min_score or filters."
+            )
+        return hits
 
     async def document(self, path: DocumentPath) -> Document:
         collection = Collection(path.namespace, path.collection)
@@ -213,8 +218,6 @@ def _check_search(request: SearchRequest) -> None:
         raise InvalidRequest("The search's query is empty.")
     if request.max_results < 0:
         raise InvalidRequest(f"max_results must not be negative, but is {request.max_results}.")
-    if request.max_results > MOST_RESULTS:
-        raise TooLarge(f"max_results is {request.max_results:,}; the most is {MOST_RESULTS:,}.")
     if request.min_score is not None and math.isnan(request.min_score):
         raise InvalidRequest("min_score is NaN. Give a number from -1 to 1, or none.")
 

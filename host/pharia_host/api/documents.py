@@ -1,0 +1,182 @@
+"""Managing the document index over HTTP. A write needs an admin token."""
+
+import asyncio
+import dataclasses
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from email.message import Message
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Query, Request, Response
+
+from pharia_skill.csi.document_index import DocumentPath, SearchRequest
+from pharia_skill.csi.wire import decode, encode
+
+from ..documents.ingestion import Report, ingest
+from ..documents.readers.content import Content, Unreadable
+from ..documents.readers.kinds import RECORD_SUFFIXES, read_content, suffix_of
+from ..documents.readers.records import record_of
+from ..documents.sources import found_records
+from ..documents.store import Collection
+from ..engine.jobs import Caller
+from ..errors import InvalidRequest
+from .auth import AccessDep
+from .state import CsiDep, HostDep
+from .transport import (
+    EventStream,
+    json_body,
+    json_response,
+    named_frames,
+    read_body,
+    read_json,
+    until_hang_up,
+)
+
+router = APIRouter(prefix="/v1/collections", tags=["documents"])
+
+_SEARCH_KEYS = ("query", "max_results", "min_score", "filters")
+
+
+async def _readable(namespace: str, collection: str, csi: CsiDep) -> Collection:
+    csi.check_documents([namespace])
+    return Collection(namespace, collection)
+
+
+async def _writable(namespace: str, collection: str, access: AccessDep) -> Collection:
+    access.require_admin()
+    return Collection(namespace, collection)
+
+
+Readable = Annotated[Collection, Depends(_readable)]
+Writable = Annotated[Collection, Depends(_writable)]
+
+
+@router.get("")
+async def list_collections(host: HostDep, csi: CsiDep) -> Response:
+    """The collections that the caller may read."""
+    granted = csi.call.grants.document_namespaces
+    return json_response(
+        [
+            {**dataclasses.asdict(summary), "indexes": list(summary.indexes)}
+            for summary in await host.services.documents.summaries()
+            if granted is None or summary.namespace in granted
+        ]
+    )
+
+
+@router.delete("/{namespace}/{collection}", status_code=204)
+async def remove_collection(target: Writable, host: HostDep) -> None:
+    await host.services.documents.remove_collection(target)
+
+
+@router.get("/{namespace}/{collection}/docs")
+async def list_documents(
+    target: Readable,
+    host: HostDep,
+    after: str = "",
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
+) -> Response:
+    """Names and metadata, sorted by name. For the next page, give the last name as `after`."""
+    return json_response(encode(await host.services.documents.listing(target, after, limit)))
+
+
+@router.post("/{namespace}/{collection}/docs", openapi_extra=json_body())
+async def add_documents(target: Writable, request: Request, host: HostDep, csi: CsiDep) -> Response:
+    """Add JSON Lines, or an array of records. `Accept: text/event-stream` shows the progress."""
+    found = found_records(await read_body(request), "the body", None, 1)
+    caller = Caller(csi.call.namespace, csi.call.id)
+    events = _events(ingest(host.services.documents, target, found, caller))
+    if "text/event-stream" in request.headers.get("accept", ""):
+        return EventStream(named_frames(events))
+
+    async def summary() -> Any:
+        return [data async for name, data in events if name == "done"][-1]
+
+    result = await until_hang_up(request.receive, summary())
+    return json_response(result, 422 if result["failed"] else 200)
+
+
+@router.get("/{namespace}/{collection}/docs/{name:path}")
+async def get_document(namespace: str, collection: str, name: str, csi: CsiDep) -> Response:
+    (document,) = await csi.documents([DocumentPath(namespace, collection, name)])
+    return json_response(encode(document))
+
+
+@router.put("/{namespace}/{collection}/docs/{name:path}", openapi_extra=json_body())
+async def put_document(
+    target: Writable, name: str, request: Request, host: HostDep, csi: CsiDep
+) -> Response:
+    """Add or replace a document. The body is a file, or JSON with `text` and `metadata`."""
+    try:
+        content = await _content(request, name)
+    except Unreadable as problem:
+        raise InvalidRequest(f"The body cannot be read as '{name}': {problem}.") from None
+    caller = Caller(csi.call.namespace, csi.call.id)
+    adding = host.services.documents.add(target, [content.document(target, name)], caller)
+    (outcome,) = await until_hang_up(request.receive, adding)
+    return json_response({"name": name, "outcome": outcome}, 201 if outcome == "added" else 200)
+
+
+@router.delete("/{namespace}/{collection}/docs/{name:path}", status_code=204)
+async def remove_document(target: Writable, name: str, host: HostDep) -> None:
+    await host.services.documents.remove(target, [name])
+
+
+@router.post("/{namespace}/{collection}/indexes/{index}/search", openapi_extra=json_body())
+async def search(
+    namespace: str, collection: str, index: str, request: Request, csi: CsiDep
+) -> Response:
+    """The body has `query` and may have `max_results`, `min_score` and `filters`."""
+    body = await read_json(request)
+    if not isinstance(body, dict):
+        raise InvalidRequest('The body must be an object such as {"query": "..."}.')
+    if unknown := [key for key in body if key not in _SEARCH_KEYS]:
+        raise InvalidRequest(
+            f"A search has no '{unknown[0][:80]}' (it has: {', '.join(_SEARCH_KEYS)})."
+        )
+    path = {"namespace": namespace, "collection": collection, "index": index}
+    asked = decode(SearchRequest, {**body, "index_path": path})
+    (hits,) = await until_hang_up(request.receive, csi.search_concurrent([asked]))
+    return json_response(encode(hits))
+
+
+@router.delete("/{namespace}/{collection}/indexes/{index}", status_code=204)
+async def remove_index(target: Writable, index: str, host: HostDep) -> None:
+    """Forget an index's vectors. Its next search builds it again from the stored documents."""
+    await host.services.documents.remove_index(target, index)
+
+
+async def _content(request: Request, name: str) -> Content:
+    header = Message()
+    header["content-type"] = request.headers.get("content-type", "")
+    media_type = header.get_content_type()
+    if media_type == "application/json":
+        body = await read_json(request)
+        if isinstance(body, dict) and isinstance(body.get("path"), dict):
+            # A document as GET gave it.
+            del body["path"]
+        return record_of(body).content
+    if suffix_of(name) in RECORD_SUFFIXES:
+        raise Unreadable("JSON Lines hold many documents; POST them to the collection's /docs")
+    if media_type.startswith("multipart/"):
+        raise Unreadable("it is a form; send the file itself, as `curl -T FILE` does")
+    data = await read_body(request)
+    return await asyncio.to_thread(
+        read_content, name, data, media_type, header.get_content_charset()
+    )
+
+
+async def _events(reports: AsyncGenerator[Report, None]) -> AsyncGenerator[tuple[str, Any], None]:
+    counts = {"added": 0, "replaced": 0, "unchanged": 0}
+    failed = []
+    async with aclosing(reports):
+        try:
+            async for report in reports:
+                if report.outcome == "failed":
+                    failed.append({"origin": report.origin, "problem": report.problem})
+                else:
+                    counts[report.outcome] += 1
+                yield "document", dataclasses.asdict(report)
+        except Unreadable as problem:
+            raise InvalidRequest(f"The body cannot be read as JSON Lines: {problem}.") from None
+    yield "done", {**counts, "failed": failed}

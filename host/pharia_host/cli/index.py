@@ -1,0 +1,171 @@
+"""`pharia-host index`: its arguments. The work is in `index_actions`, which is slow to import."""
+
+import json
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from .options import Command, parse_models, read_settings
+
+if TYPE_CHECKING:
+    from .index_actions import Actions
+
+
+def _collection(context: object, parameter: object, given: str | None) -> tuple[str, str] | None:
+    if given is None:
+        return None
+    namespace, _, name = given.removesuffix("/").partition("/")
+    if not namespace or not name or "/" in name:
+        raise click.BadParameter(f"'{given}' is not of the form my-team/handbook")
+    return namespace, name
+
+
+def _json(context: object, parameter: object, given: str | None) -> Any:
+    try:
+        return None if given is None else json.loads(given)
+    except ValueError as error:
+        raise click.BadParameter(f"it is not valid JSON ({error})") from None
+
+
+def _collection_argument(command: Command) -> Command:
+    add = click.argument("collection", metavar="NAMESPACE/COLLECTION", callback=_collection)
+    return add(command)
+
+
+def _settings_options(command: Command) -> Command:
+    options = [
+        click.option(
+            "--data-dir",
+            type=click.Path(file_okay=False, path_type=Path),
+            help="The host's data folder, which holds the index.",
+        ),
+        click.option(
+            "--config",
+            type=click.Path(dir_okay=False, path_type=Path),
+            help="The host's settings file. By default ./config.toml, if it exists.",
+        ),
+        click.option(
+            "--model",
+            "models",
+            multiple=True,
+            metavar="ALIAS=ID_OR_FOLDER",
+            callback=parse_models,
+            help="As given to the host, if that changes an index's model.",
+        ),
+        click.option("--device", help="Where to embed: auto (the default), cpu, cuda or cuda:N."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _run(flags: dict[str, Any], work: Callable[["Actions"], Coroutine[Any, Any, None]]) -> None:
+    from .index_actions import run
+
+    run(read_settings(timeout=None, **flags), work)
+
+
+@click.group()
+def index() -> None:
+    """Manage the documents that skills search. A host may be running, but need not be."""
+
+
+@index.command()
+@_collection_argument
+@click.argument(
+    "paths",
+    metavar="PATH...",
+    nargs=-1,
+    required=True,
+    type=click.Path(path_type=Path, readable=False),
+)
+@click.option("--metadata", metavar="JSON", callback=_json, help="Fields for every document.")
+@_settings_options
+def add(collection: tuple[str, str], paths: tuple[Path, ...], metadata: Any, **flags: Any) -> None:
+    """Add files and folders of text, Markdown, HTML, PDF and JSON Lines.
+
+    A document is named by its path below the folder, and replaces one of the same name. Unchanged
+    ones are skipped. If a file cannot be read, the rest go in and the exit status is 1.
+    """
+    if not isinstance(metadata, dict | None):
+        raise click.BadParameter('give an object, such as {"year": 2030}', param_hint="--metadata")
+    _run(flags, lambda actions: actions.add(collection, paths, metadata))
+
+
+@index.command("list")
+@click.argument(
+    "collection", metavar="[NAMESPACE/COLLECTION]", required=False, callback=_collection
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON Lines, with the metadata.")
+@_settings_options
+def list_(collection: tuple[str, str] | None, as_json: bool, **flags: Any) -> None:
+    """List the collections, or the documents of one."""
+    if collection is None:
+        _run(flags, lambda actions: actions.list_collections(as_json))
+    else:
+        _run(flags, lambda actions: actions.list_documents(collection, as_json))
+
+
+@index.command()
+@_collection_argument
+@click.argument("query", nargs=-1, required=True)
+@click.option("--index", "index_name", default="default", show_default=True, metavar="NAME")
+@click.option("--max-results", "-n", type=click.IntRange(1), default=5, show_default=True)
+@click.option("--min-score", type=float, help="The least cosine similarity, from -1 to 1.")
+@click.option(
+    "--filters",
+    metavar="JSON",
+    callback=_json,
+    help='Such as [{"with": [{"metadata": {"field": "year", "greater_than": 2020}}]}].',
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
+@_settings_options
+def search(
+    collection: tuple[str, str],
+    query: tuple[str, ...],
+    index_name: str,
+    max_results: int,
+    min_score: float | None,
+    filters: Any,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Show the passages that are nearest in meaning to QUERY."""
+    request = {
+        "index_path": {
+            "namespace": collection[0],
+            "collection": collection[1],
+            "index": index_name,
+        },
+        "query": " ".join(query),
+        "max_results": max_results,
+        "min_score": min_score,
+        "filters": [filters] if isinstance(filters, dict) else filters,
+    }
+    _run(flags, lambda actions: actions.search(request, as_json))
+
+
+@index.command()
+@_collection_argument
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="Remove the whole collection.")
+@click.option(
+    "--index",
+    "index_name",
+    metavar="NAME",
+    help="Remove only this index's vectors. Its next use builds it again.",
+)
+@_settings_options
+def remove(
+    collection: tuple[str, str],
+    names: tuple[str, ...],
+    everything: bool,
+    index_name: str | None,
+    **flags: Any,
+) -> None:
+    """Remove documents by name, a whole collection, or an index's vectors."""
+    if [bool(names), everything, index_name is not None].count(True) != 1:
+        raise click.UsageError("Give either the names of documents, or --all, or --index NAME.")
+    _run(flags, lambda actions: actions.remove(collection, names, index_name))

@@ -1,0 +1,101 @@
+"""JSON Lines: an object for each document, with its name, its text and its metadata."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pharia_skill.csi.document_index import Image, Modality, Text
+
+from .content import Content, Unreadable
+from .encoding import decode
+
+# In order of preference. The others are what common exports and data sets call them.
+_NAME_KEYS = ("name", "id", "_id")
+_TEXT_KEYS = ("text", "contents", "content", "page_content", "body")
+_SPACE = re.compile(r"\s*")
+_LINE_OF_AN_OBJECT = re.compile(r"^\{", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str | None
+    content: Content
+
+
+def read_records(data: bytes) -> Iterator[tuple[str, Record | Unreadable]]:
+    """Each record with its place in the file. A bad one does not cost the others."""
+    for place, value in _values(decode(data)):
+        try:
+            yield place, value if isinstance(value, Unreadable) else record_of(value)
+        except Unreadable as problem:
+            yield place, problem
+
+
+def record_of(value: Any) -> Record:
+    """Keys that are neither the name nor the text join the metadata."""
+    if not isinstance(value, dict):
+        raise Unreadable('it is not an object such as {"name": "...", "text": "..."}')
+    rest = dict(value)
+    name, text = _take(rest, _NAME_KEYS), _take(rest, _TEXT_KEYS)
+    if text is None:
+        raise Unreadable(f'it has no "text" (its keys: {", ".join(value)[:200] or "none"})')
+    if isinstance(name, float) and name.is_integer():
+        name = int(name)
+    if name is not None and type(name) not in (str, int):
+        raise Unreadable("its name is not a string or a whole number")
+    metadata = _take(rest, ("metadata",))
+    rest.pop("metadata", None)
+    if rest and metadata is not None and not isinstance(metadata, dict):
+        metadata = {"metadata": metadata}
+    content = Content(_items(text), rest | (metadata or {}) if rest else metadata)
+    return Record(None if name is None else str(name), content)
+
+
+def _take(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    for key in keys:
+        for spelling, value in record.items():
+            if value is not None and spelling.strip().lower() == key:
+                return record.pop(spelling)
+    return None
+
+
+def _items(text: Any) -> list[Modality]:
+    items: list[Modality] = []
+    for item in text if isinstance(text, list) else [text]:
+        match item:
+            case str(words) | {"text": str(words)}:
+                items.append(Text(words))
+            case {"modality": "image"}:
+                items.append(Image())
+            case _:
+                raise Unreadable("its text is not a string or a list of strings")
+    return items
+
+
+def _values(text: str) -> Iterator[tuple[str, Any]]:
+    """Also takes what people save under the same name: indented objects, or one array."""
+    # Python and pandas write NaN for a missing value.
+    decoder = json.JSONDecoder(parse_constant=lambda _: None, strict=False)
+    position, line = 0, 1
+    while (start := _after_space(text, position)) < len(text):
+        line += text.count("\n", position, start)
+        try:
+            value, position = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "a value is too deep or too long")
+            yield f"line {line}", Unreadable(f"it is not valid JSON ({cause})")
+            following = _LINE_OF_AN_OBJECT.search(text, start + 1)
+            position = following.start() if following else len(text)
+        else:
+            if isinstance(value, list):
+                yield from ((f"line {line}, item {n}", item) for n, item in enumerate(value, 1))
+            else:
+                yield f"line {line}", value
+        line += text.count("\n", start, position)
+
+
+def _after_space(text: str, position: int) -> int:
+    match = _SPACE.match(text, position)
+    return match.end() if match else position

@@ -1,0 +1,18 @@
+import pytest
+
+from pharia_host.config.settings import Settings
+from tests.support.postgres import running_postgres
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    with running_postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.services)])
+def settings(request, tmp_path):
+    """For an empty index in each kind of store."""
+    if request.param == "sqlite":
+        return Settings(data_dir=tmp_path)
+    return Settings(data_dir=tmp_path, index_url=request.getfixturevalue("postgres").new_database())

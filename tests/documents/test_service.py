@@ -1,0 +1,216 @@
+"""The index on the real embedding model, in each kind of store."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+import numpy as np
+import pytest
+
+from pharia_host.config.documents import IndexSettings
+from pharia_host.config.settings import Settings
+from pharia_host.documents.service import Documents
+from pharia_host.documents.store import Collection, Mismatch
+from pharia_host.engine.jobs import Caller
+from pharia_host.errors import Conflict, InvalidRequest, NotFound, TooLarge
+from pharia_host.inference.service import Inference
+from pharia_skill.csi import (
+    Document,
+    DocumentPath,
+    EmbeddingRequest,
+    EqualTo,
+    GreaterThan,
+    Image,
+    IndexPath,
+    MetadataFilter,
+    SearchRequest,
+    Text,
+    With,
+)
+
+pytestmark = pytest.mark.anyio
+
+NOTES = Collection("team", "notes")
+ME = Caller()
+
+
+def path(name):
+    return DocumentPath("team", "notes", name)
+
+
+def note(name, text, metadata=None):
+    return Document(path(name), [Text(text)], metadata)
+
+
+BREAD = note("bread", "Knead the dough, let it rise overnight and bake it hot.", {"kind": "food"})
+STARS = note("stars", "A telescope shows the moons of Jupiter on a clear night.", {"kind": "sky"})
+
+
+def search(documents, query, *arguments, index="default", collection="notes", **more):
+    request = SearchRequest(IndexPath("team", collection, index), query, *arguments, **more)
+    return documents.search(request, ME)
+
+
+def names(hits):
+    return [hit.document_path.name for hit in hits]
+
+
+@pytest.fixture(scope="module")
+async def inference():
+    inference = Inference(Settings())
+    yield inference
+    await inference.close()
+
+
+@pytest.fixture
+async def open_documents(settings, inference):
+    async with AsyncExitStack() as stack:
+
+        def open_documents(inference=inference, **indexes):
+            documents = Documents(settings.model_copy(update={"indexes": indexes}), inference)
+            stack.push_async_callback(documents.close)
+            return documents
+
+        yield open_documents
+
+
+@pytest.fixture
+async def documents(open_documents):
+    documents = open_documents()
+    assert await documents.add(NOTES, [BREAD, STARS], ME) == ["added", "added"]
+    return documents
+
+
+async def test_a_search_finds_by_meaning_and_scores_by_cosine(documents, inference):
+    hits = await search(documents, "astronomy", 5)
+    assert names(hits) == ["stars", "bread"]
+    request = EmbeddingRequest("embedding", ["astronomy", STARS.text, BREAD.text])
+    query, *texts = np.array((await inference.embed(request, ME)).vectors)
+    assert [hit.score for hit in hits] == pytest.approx([query @ t for t in texts], abs=1e-3)
+    between = (hits[0].score + hits[1].score) / 2
+    assert names(await search(documents, "astronomy", 5, between)) == ["stars"]
+    assert await search(documents, "astronomy", 0) == []
+
+
+async def test_filters_apply_before_the_best_are_picked(documents):
+    food = With([MetadataFilter("kind", EqualTo("food"))])
+    assert names(await search(documents, "astronomy", 1, filters=[food])) == ["bread"]
+
+
+async def test_cursors_are_inclusive_and_count_characters_in_their_item(open_documents):
+    documents = open_documents(default=IndexSettings(max_tokens=8, overlap=3))
+    contents = [
+        Text("  🧀 Käse aus Köln.\r\n\r\n漢字 one two. " * 4),
+        Image(),
+        Text(""),
+        Text("\nend"),
+    ]
+    await documents.add(NOTES, [Document(path("mixed"), contents, None)], ME)
+    hits = await search(documents, "cheese", 100)
+    assert {hit.start.item for hit in hits} == {0, 3}
+    for hit in hits:
+        assert hit.start.item == hit.end.item
+        assert (
+            contents[hit.start.item].text[hit.start.position : hit.end.position + 1] == hit.content
+        )
+    assert (await documents.document(path("mixed"))).contents == contents
+
+
+async def test_the_model_sees_the_last_word_of_a_full_chunk(open_documents):
+    documents = open_documents()
+    full = [note(last, "the " * 253 + last) for last in ("volcano", "violin")]
+    await documents.add(NOTES, [*full, note("longer", "the " * 254 + "piano")], ME)
+    hits = await search(documents, "volcano", 10)
+    scores = {hit.content.split()[-1]: hit.score for hit in hits}
+    assert sorted(names(hits)) == ["longer", "longer", "violin", "volcano"]
+    assert scores["volcano"] > scores["violin"] + 0.01
+
+
+async def test_chunks_longer_than_the_model_reads_are_refused(open_documents):
+    with pytest.raises(Conflict, match=r"indexes\.big\.max-tokens is 255.*254 or less"):
+        await open_documents(big=IndexSettings(max_tokens=255)).add(NOTES, [BREAD], ME)
+
+
+async def test_unchanged_documents_need_no_model(documents, open_documents):
+    idle = Inference(Settings())
+    idle.embed = idle.embedding_window = None
+    assert await open_documents(idle).add(NOTES, [STARS, BREAD], ME) == ["unchanged"] * 2
+
+
+async def test_new_text_or_metadata_replaces_a_document(documents):
+    changed = [note("bread", "Comets have tails."), note("stars", STARS.text, {"kind": "new"})]
+    assert await documents.add(NOTES, changed, ME) == ["replaced"] * 2
+    hits = await search(documents, "dough", 10)
+    assert {hit.content for hit in hits} == {"Comets have tails.", STARS.text}
+    assert [await documents.document(path(name)) for name in ("bread", "stars")] == changed
+
+
+async def test_an_index_configured_later_holds_every_document(documents, open_documents):
+    later = open_documents(fine=IndexSettings(max_tokens=6))
+    results = await asyncio.gather(*(search(later, "Jupiter", 50, index="fine") for _ in range(3)))
+    for hits in results:
+        assert "Jupiter" in hits[0].content
+        assert len("".join(h.content for h in hits).replace(" ", "")) == len(
+            (BREAD.text + STARS.text).replace(" ", "")
+        )
+    await documents.add(NOTES, [note("cats", "Kittens purr."), note("blank", " ")], ME)
+    assert [step async for step in later.complete(NOTES, ME)] == [("fine", 2)]
+    assert names(await search(later, "a young cat", index="fine")) == ["cats"]
+
+
+async def test_another_model_is_refused_for_reads_and_writes(documents, open_documents):
+    moved = open_documents(Inference(Settings(models={"embedding": {"source": "other/model"}})))
+    cause = r"all-MiniLM-L6-v2.*other/model.*pharia-host index remove team/notes --index default"
+    with pytest.raises(Mismatch, match=cause):
+        await search(moved, "astronomy")
+    with pytest.raises(Mismatch, match=cause):
+        await moved.add(NOTES, [note("new", "Text.")], ME)
+    assert await moved.document(path("bread")) == BREAD
+
+
+async def test_a_removed_index_is_rebuilt_with_the_new_settings(documents, open_documents):
+    changed = open_documents(default=IndexSettings(max_tokens=6))
+    with pytest.raises(Mismatch, match=r"max-tokens unset.*max-tokens 6"):
+        await search(changed, "Jupiter")
+    await changed.remove_index(NOTES, "default")
+    (hit,) = await search(changed, "Jupiter")
+    assert "Jupiter" in hit.content and hit.content != STARS.text
+
+
+async def test_removal_takes_all_of_the_names_or_none(documents):
+    with pytest.raises(NotFound, match="no document 'typo' in team/notes"):
+        await documents.remove(NOTES, ["bread", "typo"])
+    assert len(await search(documents, "food", 5)) == 2
+    await documents.remove(NOTES, ["bread", "stars"])
+    assert await search(documents, "food", 5) == []
+
+
+async def test_bad_requests_name_their_cause(documents):
+    nan = float("nan")
+    for attempt, kind, cause in [
+        (search(documents, "a", collection="nope"), NotFound, "index add team/nope"),
+        (search(documents, "a", index="nope"), NotFound, r"there are: default.*\[indexes\.NAME\]"),
+        (search(documents, "a", collection="a\0"), InvalidRequest, "cannot name a collection"),
+        (search(documents, " "), InvalidRequest, "query is empty"),
+        (search(documents, "\ud800"), InvalidRequest, "surrogate|Unicode"),
+        (search(documents, "a", -1), InvalidRequest, "negative"),
+        (search(documents, "a", 1, nan), InvalidRequest, "NaN"),
+        (
+            search(documents, "a", filters=[With([MetadataFilter("n", GreaterThan(nan))])]),
+            InvalidRequest,
+            "'n' compares with NaN",
+        ),
+        (search(documents, "a", filters=[With([])] * 1025), TooLarge, "1,024 conditions"),
+        (documents.document(path("nope")), NotFound, "no document 'nope'"),
+        (documents.document(path("\ud800")), InvalidRequest, "cannot name a document"),
+        (documents.add(NOTES, [note("x" * 1025, "a")], ME), InvalidRequest, "1 to 1024 bytes"),
+        (documents.add(NOTES, [note("x", "\ud800")], ME), InvalidRequest, "surrogate"),
+        (documents.add(NOTES, [note("x", "a", {"n": nan})], ME), InvalidRequest, "NaN"),
+        (documents.add(NOTES, [note("x", "a", [0] * 50_001)], ME), TooLarge, "100,000 fields"),
+        (documents.add(NOTES, [BREAD, BREAD], ME), InvalidRequest, "same name"),
+    ]:
+        with pytest.raises(kind, match=cause):
+            await attempt
+
+
+async def test_asking_for_more_results_than_exist_gives_them_all(documents):
+    assert len(await search(documents, "a", 2**32 - 1)) == 2
