@@ -95,7 +95,7 @@ def guarded(tmp_path_factory, collector):
         "OTEL_BSP_SCHEDULE_DELAY": "50",
     }
 
-    def metric(name, **labels):
+    def metric(name, /, **labels):
         text = httpx.get(f"http://{address}/any/path", trust_env=False).text
         samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
         return sum(

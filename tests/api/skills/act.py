@@ -5,6 +5,8 @@ from pydantic import BaseModel
 
 from pharia_skill import ChatParams, CompletionParams, Csi, CsiError, IndexPath, Message, skill
 
+HELLO = [Message.user("Say hello.")]
+
 
 class Input(BaseModel):
     do: str
@@ -35,7 +37,7 @@ def act(csi: Csi, input: Input) -> Output:
         case "repeat":
             return Output(value=input.text * int(input.number))
         case "chat":
-            reply = csi.chat(input.text, [Message.user("Say hello.")], ChatParams(max_tokens=4))
+            reply = csi.chat(input.text, HELLO, ChatParams(max_tokens=4))
             return Output(value=reply.message.content)
         case "catch":
             try:
