@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 from ..config.namespaces import NamespaceSettings
 from ..config.settings import Settings
+from ..sandbox.drafts import Drafts, draft_stamp
 from ..sandbox.host import Sandbox
-from ..sandbox.skill import NotLoadable, Skill
+from ..sandbox.skill import Skill
 from ..tools.toolbox import Toolbox
 from .builtin import Diagnostics
 from .cache import SkillCache
@@ -21,11 +22,6 @@ from .store import Store
 from .tasks import Tasks
 from .team_file import TeamFile
 from .version import Version
-
-try:
-    from ..sandbox.drafts import Drafts, draft_stamp
-except ImportError:
-    Drafts, draft_stamp = id, None
 
 log = logging.getLogger(__name__)
 
@@ -120,11 +116,7 @@ class Catalog:
     async def _load(self, namespace: str, name: str, version: Version) -> Skill:
         started = time.perf_counter()
         path = await version.fetch()
-        try:
-            skill = await (self._drafts.load(path) if version.draft else self._sandbox.load(path))
-        except NotLoadable as error:
-            # The slot names the version, which says more than a pulled file's name does.
-            raise NotLoadable(str(error).removeprefix(f"Cannot load {path.name}: ")) from error
+        skill = await (self._drafts.load(path) if version.draft else self._sandbox.load(path))
         if self._on_fetch is not None:
             self._on_fetch(namespace, name, time.perf_counter() - started)
         return skill

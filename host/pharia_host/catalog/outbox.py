@@ -10,7 +10,7 @@ from ..config.limits import Limits
 from ..csi.call import Call
 from ..errors import InvalidRequest
 from ..json_text import parse_json
-from ..sandbox.skill import OutputItem, SkillAborted, SkillMisbehaved
+from ..sandbox.skill import OutputItem, SkillMisbehaved
 
 Event = tuple[str, dict[str, Any]]
 
@@ -25,23 +25,20 @@ class Outbox:
         self._events: deque[tuple[Event, int] | None] = deque()
         self._arrived = asyncio.Event()
         self._room = threading.Condition()
-        self._unread = self._written = 0
+        self._unread = 0
         self._in_message = False
 
     def write(self, item: OutputItem, call: Call) -> None:
         """Called on the skill's thread, which waits while too much is unread."""
         self._check_order(item)
-        size = len(item.text.encode())
-        self._written += size
-        if self._written > self._limits.skill_output:
-            raise SkillAborted(f"The output is over {self._limits.describe('skill_output')}.")
+        size = len(item.text.encode()) + _EVENT_OVERHEAD
         event = self._event(item)
         with self._room:
             while self._unread >= self._limits.unread_output:
                 self._room.wait(0.05)
                 call.check()
-            self._unread += size + _EVENT_OVERHEAD
-            self._events.append((event, size + _EVENT_OVERHEAD))
+            self._unread += size
+            self._events.append((event, size))
             if len(self._events) == 1:
                 self._loop.call_soon_threadsafe(self._arrived.set)
 

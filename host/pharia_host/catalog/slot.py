@@ -121,7 +121,7 @@ class Slot:
             self._failed(version, f"The draft '{self.path}' is broken: {error}")
             raise
         except (HostError, OSError) as error:
-            message = f"The skill '{self.path}' cannot be loaded from {version}: {error}"
+            message = f"The skill '{self.path}' cannot be loaded from {version}. {error}"
             self._failed(version, message)
             if isinstance(error, NotLoadable) and not version.draft:
                 self._refusal = _Refusal(version, message, time.monotonic() + _REFUSAL_SECONDS)

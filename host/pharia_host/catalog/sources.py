@@ -115,7 +115,7 @@ class RegistrySource:
     async def fetch(self, version: PulledVersion) -> Path:
         if version.size > self._limits.component_size:
             limit = self._limits.describe("component_size")
-            raise NotLoadable(f"it has {version.size:,} bytes, which is over {limit}.")
+            raise NotLoadable(f"It has {version.size:,} bytes, which is over {limit}.")
         path = self._store.component(version.digest)
         if not await asyncio.to_thread(self._store.holds, version.digest):
             async with self._pulls:

@@ -5,8 +5,7 @@ Our other top-level keys need `PHARIA_`, since `PORT` or `INDEX_URL` is as likel
 """
 
 import logging
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic_settings import (
@@ -19,12 +18,11 @@ from pydantic_settings import (
 
 from . import pharia_engine
 from .settings import Settings
-from .tables import Table, closest, kebab
+from .tables import Table, closest, kebab, respell
 
 log = logging.getLogger(__name__)
 
 _PREFIX = "pharia_"
-_NAMED_TABLES = ("namespaces", "models", "indexes")
 _UNPREFIXED = pharia_engine.KEYS | {
     "log-level",
     "metrics-address",
@@ -64,10 +62,8 @@ def table(key: str, value: str, below: Table) -> Table:
             raise ValueError('a list or a table is written as JSON, such as ["a", "b"].') from None
     else:
         nested = {path[0]: value}
-    if path[0] in _NAMED_TABLES and len(path) > 1:
-        [entry] = nested[path[0]].values()
-        return {path[0]: {_name(path[1], below.get(path[0])): entry}}
-    return nested
+    named: Table = respell(nested, Settings, below) if len(path) > 1 else nested
+    return named
 
 
 def _key(name: str, value: str) -> str | None:
@@ -86,10 +82,3 @@ def _key(name: str, value: str) -> str | None:
         return None
     # Deployment templates leave unused variables empty. An empty address turns metrics off.
     return key if value or key == "metrics_address" else None
-
-
-def _name(spelled: str, known: object) -> str:
-    """`llama_3_1` stands for a `llama-3.1` that the file has, and else for `llama-3-1`."""
-    names = known if isinstance(known, Mapping) else ()
-    matches = (name for name in names if re.sub(r"\W", "_", name).lower() == spelled)
-    return next(matches, kebab(spelled))

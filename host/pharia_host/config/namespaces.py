@@ -134,7 +134,8 @@ class NamespaceSettings(Section):
     @field_validator("registry")
     @classmethod
     def _host_alone(cls, registry: str | None) -> str | None:
-        if registry is not None and not re.fullmatch(r"[\w.\[\]:-]+(/[\w./-]*)?", registry):
+        host = r"(\[[0-9a-fA-F:]+\]|\w[\w.-]*)(:\d{1,5})?"
+        if registry is not None and not re.fullmatch(f"{host}(/[\\w./-]*)?", registry):
             raise ValueError('write a host such as "ghcr.io", with no scheme or credentials')
         return registry
 

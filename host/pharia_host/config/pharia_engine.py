@@ -5,13 +5,13 @@ import re
 
 from pydantic import ByteSize, TypeAdapter
 
-from .tables import Table, merge
+from .tables import Table, closest, merge
 from .values import split_address
 
 log = logging.getLogger(__name__)
 
 _HOSTED = {
-    "authorization-url": "Nobody would check your callers. Give them tokens under [access].",
+    "authorization-url": "Instead, give your callers tokens under [access.tokens.NAME].",
     "inference-url": (
         "Run models here with `--model ALIAS=ID`, or give an OpenAI-compatible server's `url` "
         "under [openai-inference]."
@@ -38,6 +38,9 @@ def translate(given: Table, origin: str) -> Table:
     theirs = {key: value for key, value in given.items() if key in KEYS and value not in ("", {})}
     for key in sorted(theirs.keys() & _HOSTED.keys()):
         raise ValueError(f"`{key}` names a service that this host does not use. {_HOSTED[key]}")
+    for key in given.keys() - KEYS:
+        if meant := closest(key, KEYS, cutoff=0.85):
+            raise ValueError(f"`{key}` is not a setting. Did you mean `{meant}`?")
     for key in sorted(theirs.keys() & _WITHOUT_EFFECT.keys()):
         log.warning("`%s` in %s has no effect here: %s.", key, origin, _WITHOUT_EFFECT[key])
     ours: Table = {}

@@ -1,7 +1,9 @@
 """Raw tables of keys, read by the light of the `Section` that they are to become."""
 
 import difflib
+import re
 import tomllib
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import UnionType
@@ -43,6 +45,23 @@ def conform(value: Any, annotation: Any, base: Path) -> Any:
     return value
 
 
+def respell(value: Any, annotation: Any, below: Any) -> Any:
+    """`value` with the names that a variable cannot spell.
+
+    `llama_3_1` stands for a `Llama-3.1` in `below`, and else for `llama-3-1`.
+    """
+    if not isinstance(value, dict):
+        return value
+    below = below if isinstance(below, dict) else {}
+    known = {re.sub(r"\W", "_", name).lower(): name for name in below}
+    respelled = {}
+    for key, item in value.items():
+        child = _child(annotation, key)
+        name = known.get(key, kebab(key)) if _keys(child) else key
+        respelled[name] = respell(item, child, below.get(name))
+    return respelled
+
+
 def merge(lower: Any, upper: Any) -> Any:
     """Tables are merged key by key. Any other value of `upper` replaces that of `lower`."""
     if not (isinstance(lower, dict) and isinstance(upper, dict)):
@@ -69,6 +88,10 @@ def _sentence(fault: ErrorDetails, name: str, annotation: Any) -> str:
         return f"{name} is missing."
     if fault["type"] in ("model_type", "dict_type"):
         return f"{name} should be a table."
+    if fault["type"] == "list_type":
+        return f'{name} should be a list, such as ["a", "b"].'
+    if fault["type"] == "value_error" and not _raised_by_us(fault["ctx"]["error"]):
+        return f"{name} is malformed."
     if fault["type"] != "extra_forbidden":
         cause = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         return f"{name}: {cause.rstrip('.')}."
@@ -81,6 +104,12 @@ def _sentence(fault: ErrorDetails, name: str, annotation: Any) -> str:
     if suggestion := next(iter(nested), None) or closest(str(key), known):
         return f"{name} is not a setting. Did you mean `{suggestion}`?"
     return f"{name} is not a setting. The keys here are: {', '.join(known)}."
+
+
+def _raised_by_us(error: BaseException) -> bool:
+    """Others quote what they refuse. `urlsplit` does, and a URL may hold a password."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return not frames or frames[-1].f_globals["__name__"].startswith("pharia_")
 
 
 def _choices(annotation: Any) -> list[Any]:

@@ -46,9 +46,8 @@ class Reference:
     @classmethod
     def join(cls, *parts: str, tag: str = "latest", digest: str | None = None) -> Self:
         """From a registry, any prefixes and a name. Slashes around each are dropped."""
-        registry, _, repository = "/".join(filter(None, (p.strip("/") for p in parts))).partition(
-            "/"
-        )
+        path = "/".join(filter(None, (part.strip("/") for part in parts)))
+        registry, _, repository = path.partition("/")
         return cls(registry.lower(), repository, tag, digest)
 
     @classmethod
@@ -68,7 +67,7 @@ class Reference:
                     f"'{text}' names no registry. Write REGISTRY/REPOSITORY/NAME:TAG, "
                     "or set SKILL_REGISTRY and SKILL_REPOSITORY."
                 )
-            path = f"{registry.rstrip('/')}/{path or repository}"
+            path = f"{registry.strip('/')}/{(path or repository).strip('/')}"
         return cls.join(
             path, name, tag=tag if tagged else "latest", digest=digest if pinned else None
         )

@@ -88,12 +88,17 @@ class Session:
 
     async def _probe(self) -> httpx.URL:
         """A registry on loopback may speak either scheme. A TLS server hangs up, or says 400."""
-        try:
-            response = await self._send(Request("GET", self._insecure.join("/v2/")), None)
-        except (httpx.ReadError, httpx.RemoteProtocolError):
-            return self._secure
+        with suppress(httpx.ReadError, httpx.RemoteProtocolError):
+            if await self._ping(self._insecure) != 400:
+                return self._insecure
+        # A server that is going down also hangs up, so only an answer settles the matter.
+        await self._ping(self._secure)
+        return self._secure
+
+    async def _ping(self, base: httpx.URL) -> int:
+        response = await self._send(Request("GET", base.join("/v2/")), None)
         await response.aclose()
-        return self._secure if response.status_code == 400 else self._insecure
+        return response.status_code
 
     async def _follow(
         self, request: Request, trusted: httpx.URL, authorization: str | None
