@@ -1,1 +1,1 @@
-"""From schemas, regexes and EBNF to grammars, and the final validation."""
+"""From a JSON Schema, a regex or an EBNF grammar to rules for llguidance, and the final check."""

@@ -1,1 +1,5 @@
-"""How each model family writes reasoning and tool calls."""
+"""How each model family writes reasoning, answers and tool calls."""
+
+from .offline import parse_reply
+
+__all__ = ["parse_reply"]

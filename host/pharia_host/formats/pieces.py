@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from pharia_skill.csi.inference import Reasoning, ToolCallChunk
+
 
 @dataclass(frozen=True)
 class Content:
@@ -13,3 +15,6 @@ class Content:
     @property
     def end(self) -> int:
         return self.start + len(self.text)
+
+
+Piece = Content | Reasoning | ToolCallChunk

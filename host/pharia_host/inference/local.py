@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from functools import partial
 
 from pharia_skill.csi.inference import (
     ChatEvent,
@@ -22,12 +23,18 @@ from pharia_skill.csi.inference import (
 )
 
 from ..config.limits import Limits
+from ..constraints.contract import Contract
 from ..engine.client import Engine
 from ..engine.jobs import Caller, Generate, ModelInfo, ModelSpec, Sampling, Score, TokenLogprobs
 from ..errors import InvalidRequest
+from ..formats.families import select_format
+from .enforcement import enforce
+from .generation import Transcript, generate
+from .planning import Plan, Planner
 from .template import ChatTemplate
 from .text import Detokenizer, StopFilter, distribution
 from .tokenizer import Tokenizer
+from .window import Window
 
 
 class LocalBackend:
@@ -39,125 +46,121 @@ class LocalBackend:
         limits: Limits,
         format: str | None = None,
     ) -> None:
+        """Reads files, and so blocks. `format` overrides the one that the template speaks."""
         self._engine = engine
         self._name = spec.name
-        self._info = info
         self._limits = limits
-        self.tokenizer = Tokenizer(spec.folder)
-        self._template = ChatTemplate.find(spec.folder, self.tokenizer.named)
+        self.tokenizer = tokenizer = Tokenizer(spec.folder)
+        template = ChatTemplate.find(spec.folder, tokenizer.named)
+        self.format = select_format(format, template.source if template else "")
+        self._window = Window(spec.name, info.context_length, tokenizer, limits.default_max_tokens)
+        self._planner = Planner(self._window, template, self.format, limits)
 
     def answer_prompt(self, messages: Sequence[Message]) -> list[int]:
         """The conversation with reasoning off, up to the answer's first token. It blocks."""
-        if self._template is None:
-            raise InvalidRequest(f"Model '{self._name}' has no chat template. Use a completion.")
-        turns = [
-            {"role": str(m.role), "content": self.tokenizer.quote(m.content or "")}
-            for m in messages
-        ]
-        return self.tokenizer.encode(self._template.render(turns))
+        return self._planner.answer_prompt(messages)
 
     async def chat_stream(
         self, request: ChatRequest, caller: Caller
     ) -> AsyncGenerator[ChatEvent, None]:
-        params = request.params
-        prompt = await asyncio.to_thread(self.answer_prompt, request.messages)
-        job = self._job(prompt, params, params.max_completion_tokens or params.max_tokens, caller)
-        yield MessageBegin("assistant")
-        async with aclosing(self._text(job, params.stop, False)) as events:
+        plan = await asyncio.to_thread(self._planner.plan, request)
+        attempt = partial(self._chat, plan, caller)
+        async with aclosing(
+            enforce(plan.contract, request.params, attempt, hold=plan.held)
+        ) as events:
             async for event in events:
-                yield (
-                    MessageAppend(event.text, event.logprobs)
-                    if isinstance(event, CompletionAppend)
-                    else event
-                )
+                yield event
 
     async def completion_stream(
         self, request: CompletionRequest, caller: Caller
     ) -> AsyncGenerator[CompletionEvent, None]:
         params = request.params
-        prompt = await asyncio.to_thread(self.tokenizer.encode, request.prompt, framed=True)
-        job = self._job(prompt, params, params.max_tokens, caller)
-        if params.echo:
-            scores = []
-            if job.logprobs is not None:
-                scored = await self._engine.score(
-                    Score(self._name, prompt, 1, job.logprobs, caller=caller)
-                )
-                scores = [TokenLogprobs(math.nan, []), *scored.tokens]
-            yield CompletionAppend(
-                request.prompt,
-                [distribution(self.tokenizer, *pair) for pair in zip(prompt, scores, strict=False)],
-            )
-        async with aclosing(self._text(job, params.stop, params.return_special_tokens)) as events:
+        contract, prompt = await asyncio.to_thread(self._plan_completion, request)
+        echo = [await self._echo(request, prompt, caller)] if params.echo else []
+        attempt = partial(self._complete, contract, prompt, caller)
+        async with aclosing(enforce(contract, params, attempt, hold=bool(contract.gaps))) as events:
             async for event in events:
+                if echo:
+                    yield echo.pop()
                 yield event
+
+    async def _chat(
+        self, plan: Plan, caller: Caller, params: ChatParams
+    ) -> AsyncGenerator[ChatEvent, None]:
+        job = self._job(plan.prompt, params, self._planner.stop_tokens, plan.grammar, caller)
+        limit = self._planner.thinking_limit(plan, job.max_tokens)
+        begin: list[ChatEvent] = [MessageBegin("assistant")]
+        async with aclosing(
+            generate(self._engine, job, self._planner.transcript(plan), limit)
+        ) as steps:
+            async for events in steps:
+                for event in (*begin, *events):
+                    yield event
+                begin = []
+
+    def _plan_completion(self, request: CompletionRequest) -> tuple[Contract, list[int]]:
+        contract = Contract.of(request.params, self._limits)
+        text = request.prompt or self.tokenizer.named.get("bos_token")
+        if not text:
+            raise InvalidRequest(f"The prompt is empty, and model '{self._name}' has no BOS token.")
+        return contract, self._window.encode(text, framed=True)
+
+    async def _complete(
+        self, contract: Contract, prompt: list[int], caller: Caller, params: CompletionParams
+    ) -> AsyncGenerator[CompletionEvent, None]:
+        answer, stops = contract.answer, self.tokenizer.stop_tokens
+        job = self._job(prompt, params, stops, answer.grammar if answer else None, caller)
+        shows_special = params.return_special_tokens and not answer
+        transcript = Transcript(
+            Detokenizer(self.tokenizer),
+            StopFilter([] if answer else params.stop),
+            frozenset() if shows_special else self.tokenizer.special | stops,
+        )
+        async with aclosing(generate(self._engine, job, transcript)) as steps:
+            async for events in steps:
+                for event in events:
+                    if isinstance(event, MessageAppend):
+                        yield CompletionAppend(event.content, event.logprobs)
+                    elif isinstance(event, FinishReason | TokenUsage):
+                        yield event
+
+    async def _echo(
+        self, request: CompletionRequest, prompt: list[int], caller: Caller
+    ) -> CompletionAppend:
+        if (top := _top_logprobs(request.params)) is None:
+            return CompletionAppend(request.prompt)
+        scored = [TokenLogprobs(math.nan, [])]
+        if len(prompt) > 1:
+            scores = await self._engine.score(Score(self._name, prompt, 1, top, caller=caller))
+            scored += scores.tokens
+        pairs = zip(prompt, scored, strict=True)
+        logprobs = await asyncio.to_thread(
+            lambda: [distribution(self.tokenizer, *p) for p in pairs]
+        )
+        return CompletionAppend(request.prompt, logprobs)
 
     def _job(
         self,
         prompt: list[int],
         params: ChatParams | CompletionParams,
-        max_tokens: int | None,
+        stops: frozenset[int],
+        grammar: str | None,
         caller: Caller,
     ) -> Generate:
-        room = self._info.context_length - len(prompt)
-        if room < 1:
-            raise InvalidRequest(
-                f"The prompt has {len(prompt):,} tokens, but the context of model "
-                f"'{self._name}' holds {self._info.context_length:,}."
-            )
         sampling = Sampling(
-            params.temperature or 0.0,
-            params.top_k,
-            1.0 if params.top_p is None else params.top_p,
-            params.frequency_penalty or 0.0,
-            params.presence_penalty or 0.0,
-            params.seed,
+            temperature=params.temperature or 0.0,
+            top_k=params.top_k or None,
+            top_p=1.0 if params.top_p is None else params.top_p,
+            frequency_penalty=params.frequency_penalty or 0.0,
+            presence_penalty=params.presence_penalty or 0.0,
+            seed=params.seed,
         )
-        top = (
-            params.logprobs.top
-            if isinstance(params.logprobs, TopLogprobs)
-            else None
-            if params.logprobs == "no"
-            else 0
-        )
-        return Generate(
-            self._name,
-            prompt,
-            min(room, max_tokens or self._limits.default_max_tokens),
-            self.tokenizer.stop_tokens,
-            sampling,
-            None,
-            top,
-            caller,
-        )
+        max_tokens = self._window.max_tokens(prompt, params)
+        top = _top_logprobs(params)
+        return Generate(self._name, prompt, max_tokens, stops, sampling, grammar, top, caller)
 
-    async def _text(
-        self, job: Generate, stop: list[str], special: bool
-    ) -> AsyncGenerator[CompletionEvent, None]:
-        decoder, stops, count, reason = (
-            Detokenizer(self.tokenizer),
-            StopFilter(stop),
-            0,
-            FinishReason.STOP,
-        )
-        async with aclosing(self._engine.generate(job)) as steps:
-            async for step in steps:
-                for at, token in enumerate(step.tokens):
-                    count += not stops.stopped
-                    hidden = not special and (
-                        token in self.tokenizer.special or token in job.stop_tokens
-                    )
-                    for piece in stops.push(
-                        decoder.push(
-                            token, step.logprobs[at] if step.logprobs else None, hidden=hidden
-                        )
-                    ):
-                        yield CompletionAppend(piece.text, decoder.logprobs(piece))
-                if stops.stopped:
-                    break
-                if step.finish:
-                    reason = FinishReason(step.finish)
-        for piece in stops.push(decoder.flush()) + stops.flush():
-            yield CompletionAppend(piece.text, decoder.logprobs(piece))
-        yield reason
-        yield TokenUsage(len(job.prompt), count)
+
+def _top_logprobs(params: ChatParams | CompletionParams) -> int | None:
+    if isinstance(params.logprobs, TopLogprobs):
+        return params.logprobs.top
+    return None if params.logprobs == "no" else 0

@@ -14,15 +14,20 @@ from .tokenizer import Tokenizer
 class Detokenizer:
     """Decodes token by token, and remembers which token made which characters."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, starts_text: bool = False) -> None:
+        """If it `starts_text`, the space that sentencepiece puts before a first word is dropped."""
         self._tokenizer = tokenizer
+        self._padding = b" " if starts_text and tokenizer.pads_first_word else b""
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._length = 0
         self._spans: deque[tuple[int, int, Distribution]] = deque()
 
     def push(self, token: int, logprobs: TokenLogprobs | None, *, hidden: bool = False) -> Content:
         start = self._length
-        text = "" if hidden else self._utf8.decode(self._tokenizer.token_bytes(token))
+        data = b"" if hidden else self._tokenizer.token_bytes(token)
+        text = self._utf8.decode(data.removeprefix(self._padding))
+        if data:
+            self._padding = b""
         self._length += len(text)
         if logprobs:
             # A token with no text of its own counts towards the next character.
@@ -35,6 +40,13 @@ class Detokenizer:
         rest = Content(self._length, self._utf8.decode(b"", final=True))
         self._length = rest.end
         return rest
+
+    def drop_unfinished(self) -> None:
+        self._utf8.reset()
+
+    def rest(self) -> list[Distribution]:
+        """The logprobs of the tokens at the very end that have no text."""
+        return self.logprobs(Content(self._length, " "))
 
     def logprobs(self, shown: Content) -> list[Distribution]:
         """Those of the tokens behind `shown`. Each is given once, so ask in order."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import tokenizers
 
+from ..constraints.rules import prefix_tree
 from ..errors import InvalidRequest, Unavailable
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -45,8 +46,9 @@ class Tokenizer:
             '"Metaspace"' in decoder and '"never"' not in decoder
         )
         self._quote = secrets.token_hex(8)
-        spellings = "|".join(map(re.escape, sorted(self.markers, key=len, reverse=True)))
-        self._spelling = re.compile(spellings or "(?!)")
+        self._spelling = re.compile(
+            prefix_tree(self.markers, re.escape) if self.markers else "(?!)"
+        )
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
         """`framed` adds what the model expects around a bare text, such as its BOS token."""
@@ -57,6 +59,15 @@ class Tokenizer:
 
     def encode_plain(self, text: str) -> list[int]:
         return self.encode(self.quote(text))
+
+    def overflows(self, text: str, limit: int) -> bool:
+        """Whether a huge text plainly has more than `limit` tokens, judged by a part of it."""
+        size = max(8 * limit, 1 << 18)
+        while size < len(text):
+            if len(_ids(self.raw, text[:size], False)) > limit + 64:
+                return True
+            size *= 2
+        return False
 
     def quote(self, text: str) -> str:
         """Flag the markers in `text`, so that they stay text in any prompt made from it."""
@@ -111,7 +122,9 @@ class Tokenizer:
                 for id, t in self._added.items()
             ]
         )
-        return renamed, {renamed.token_to_id(name): id for id, name in names.items()}
+        added = renamed.get_added_tokens_decoder()
+        new_ids = {token.content: id for id, token in added.items()}
+        return renamed, {new_ids[name]: id for id, name in names.items()}
 
     def _secret_name(self, token: int) -> str:
         return f"<{self._quote[::-1]}:{token}>"

@@ -1,0 +1,67 @@
+"""What a request demands of its reply, whichever backend writes it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from pharia_skill.csi.inference import ChatParams, CompletionParams, Message, NamedToolChoice
+
+from ..config.limits import Limits
+from .constraint import Constraint, answer_constraint, argument_schemas
+from .schema import Schema
+
+
+@dataclass(frozen=True)
+class Contract:
+    """`tools` are those of the `offered` that `tool_choice` lets the model call."""
+
+    answer: Constraint | None = None
+    tools: Mapping[str, Schema] = field(default_factory=dict)
+    offered: tuple[str, ...] = ()
+    forced: bool = False
+    parallel: bool = True
+
+    @classmethod
+    def of(cls, params: ChatParams | CompletionParams, limits: Limits) -> Self:
+        """Blocks. Raises `InvalidRequest` for a constraint that no reply could be held to."""
+        answer = answer_constraint(params.response_format, limits)
+        if isinstance(params, CompletionParams) or not params.tools:
+            return cls(answer)
+        tools = argument_schemas(params.tools, limits)
+        offered, parallel = tuple(tools), params.parallel_tool_calls
+        match params.tool_choice:
+            case "none":
+                return cls(answer, offered=offered)
+            case NamedToolChoice(name):
+                named = {key: schema for key, schema in tools.items() if key == name}
+                return cls(None, named, offered, forced=True, parallel=parallel is True)
+            case "required":
+                return cls(None, tools, offered, forced=True, parallel=parallel is not False)
+        return cls(answer, tools, offered, parallel=parallel is not False)
+
+    @property
+    def binds(self) -> bool:
+        """Whether any reply could break it."""
+        return bool(self.offered) or self.answer is not None
+
+    @property
+    def gaps(self) -> frozenset[str]:
+        """The keywords that a grammar cannot enforce."""
+        parts: list[Constraint | None] = [self.answer, *self.tools.values()]
+        return frozenset(gap for part in parts if part for gap in part.gaps)
+
+    def fault(self, message: Message, *, finished: bool = True) -> str | None:
+        """What is wrong with a reply. In one that was cut off, only the calls have to be right."""
+        calls = message.tool_calls or []
+        for call in calls:
+            if call.name not in self.tools:
+                return f"it calls '{call.name}', which `tools` and `tool_choice` do not allow"
+            if fault := self.tools[call.name].value_fault(call.arguments):
+                return f"in the call to '{call.name}', {fault}"
+        if len(calls) > 1 and not self.parallel:
+            return f"it makes {len(calls)} calls, though `parallel_tool_calls` is not on"
+        if calls or not finished:
+            return None
+        if self.forced:
+            return "it calls no tool, though `tool_choice` demands it"
+        return self.answer.fault(message.content or "") if self.answer else None

@@ -1,0 +1,130 @@
+"""An EBNF grammar as a constraint."""
+
+from collections.abc import Callable
+
+from .ebnf_syntax import EbnfReader
+from .expressions import Chars, Either, Expression, Name, Repeat, Series, children, to_regex, walk
+from .lexemes import safe_terminals
+from .matching import GrammarError, accepts, is_satisfiable
+from .rules import Rules, times
+
+_MAX_INLINED = 20_000
+
+
+class Ebnf:
+    gaps: frozenset[str] = frozenset()
+
+    def __init__(self, source: str) -> None:
+        self._rules = _inline(_productive(EbnfReader(source).rules))
+        self._is_terminal = safe_terminals(self._rules)
+        rules = Rules()
+        self.grammar = rules.lark(self.rule(rules))
+        if not is_satisfiable(self.grammar):
+            raise GrammarError("is unsatisfiable: no text matches it")
+
+    def rule(self, rules: Rules) -> str:
+        names = {name: rules.reserve() for name in self._rules}
+
+        def spell(node: Expression) -> str:
+            if self._is_terminal(node):
+                regex = to_regex(node)
+                return rules.terminal(f"/{regex}/") if regex else '""'
+            match node:
+                case Name(name):
+                    return names[name]
+                case Either(options):
+                    return rules.either(map(spell, options))
+                case Repeat(item, low, high):
+                    return rules.rule(spell(item) + times(low, high))
+            return rules.rule(" ".join(map(spell, children(node))) or '""')
+
+        for name, body in self._rules.items():
+            rules.define(names[name], spell(body))
+        return names["root"]
+
+    def fault(self, text: str) -> str | None:
+        return None if accepts(self.grammar, text) else "it does not follow the grammar"
+
+
+def _productive(rules: dict[str, Expression]) -> dict[str, Expression]:
+    """Without the alternatives that never end, since the model would be trapped in them."""
+    kept: dict[str, Expression] = {}
+
+    def prune(node: Expression) -> Expression | None:
+        match node:
+            case Name(name):
+                return node if name in kept else None
+            case Chars(ranges):
+                return node if ranges else None
+            case Repeat(item, low, high):
+                inner = prune(item) if high != 0 else None
+                return Repeat(inner, low, high) if inner else None if low else Series()
+        parts = tuple(part for part in map(prune, children(node)) if part is not None)
+        if isinstance(node, Either):
+            return Either(parts) if parts else None
+        return Series(parts) if len(parts) == len(children(node)) else None
+
+    size = -1
+    while size != (size := len(kept)):
+        # Rules tend to use those below them.
+        for name, body in reversed(rules.items()):
+            if (pruned := prune(body)) is not None:
+                kept[name] = pruned
+    if "root" not in kept:
+        raise GrammarError("is unsatisfiable: the rule 'root' can never end")
+    return kept
+
+
+def _inline(rules: dict[str, Expression]) -> dict[str, Expression]:
+    """The rules that `root` needs, with the regular ones written out where they are used."""
+    bodies: dict[str, Expression | None] = {}
+    budget = _MAX_INLINED
+
+    def expand(name: str) -> Expression:
+        nonlocal budget
+        if name not in bodies:
+            bodies[name] = None
+            bodies[name] = _substitute(_as_loop(name, rules[name]), expand)
+        if (body := bodies[name]) is None:
+            return Name(name)
+        parts = list(walk(body))
+        if len(parts) > budget or any(isinstance(part, Name) for part in parts):
+            return Name(name)
+        budget -= len(parts)
+        return body
+
+    expand("root")
+    used = ["root"]
+    for name in used:
+        names = (part.name for part in walk(bodies[name] or Series()) if isinstance(part, Name))
+        used += [other for other in dict.fromkeys(names) if other not in used]
+    return {name: bodies[name] or Series() for name in used}
+
+
+def _as_loop(name: str, body: Expression) -> Expression:
+    """`a ::= x a | y` as `x* y`. Right recursion costs an Earley parser more with every round."""
+    if isinstance(body, Repeat) and (body.low, body.high) == (0, 1):
+        body = Either((body.item, Series()))
+    again: list[Expression] = []
+    last: list[Expression] = []
+    for option in body.options if isinstance(body, Either) else (body,):
+        items = option.items if isinstance(option, Series) else (option,)
+        if items[-1:] in ((Name(name),), (Repeat(Name(name), 0, 1),)):
+            again.append(Series(items[:-1]))
+            last += [Series(items[:-1])] if isinstance(items[-1], Repeat) else []
+        else:
+            last.append(option)
+    return Series((Repeat(Either(tuple(again)), 0, None), Either(tuple(last)))) if again else body
+
+
+def _substitute(node: Expression, expand: Callable[[str], Expression]) -> Expression:
+    match node:
+        case Name(name):
+            return expand(name)
+        case Repeat(item, low, high):
+            return Repeat(_substitute(item, expand), low, high)
+        case Either(options):
+            return Either(tuple(_substitute(option, expand) for option in options))
+        case Series(items):
+            return Series(tuple(_substitute(item, expand) for item in items))
+    return node

@@ -1,0 +1,236 @@
+"""From the canonical form of a schema to shapes.
+
+jsonschema-rs has by then rewritten `allOf`, `oneOf`, `not`, `if` and the dependencies into plain
+unions wherever it could. What no shape can hold is left out and noted in `gaps`.
+"""
+
+import dataclasses
+import math
+from fractions import Fraction
+from functools import reduce
+
+from jsonschema_rs import CanonicalSchema, canonical
+
+from . import containers
+from .matching import GrammarError
+from .numbers import exact, integers, number
+from .outline import Outline
+from .patterns import Pattern
+from .shapes import ENDLESS, Array, Choice, Link, Literals, Object, Shape, Text, choice, exactly
+from .strings import ENCODINGS, FORMATS, is_possible
+
+_MAX_SHAPES = 100_000
+_MAX_LISTED_NUMBERS = 2_000
+
+
+class Lowering:
+    def __init__(self) -> None:
+        self.gaps: set[str] = set()
+        self.anything = _anything()
+        self._links: dict[CanonicalSchema, Link | None] = {}
+        self._count = 0
+
+    def lower(self, node: CanonicalSchema | None, outline: Outline) -> Shape | None:
+        """`None` if no value fits. As a `node`, it stands for the schema that allows anything."""
+        self._count += 1
+        if self._count > _MAX_SHAPES:
+            raise GrammarError(f"is too large: it unfolds to more than {_MAX_SHAPES:,} parts")
+        match view := node.view() if node is not None else canonical.TrueView:
+            case canonical.FalseView():
+                return None
+            case canonical.ConstView(value):
+                return exactly(value)
+            case canonical.EnumView(values):
+                scalars = tuple(v for v in values if not isinstance(v, (dict, list)))
+                nested = [exactly(v) for v in values if isinstance(v, (dict, list))]
+                return choice([Literals(scalars) if scalars else None, *nested])
+            case canonical.MultiTypeView(types):
+                return choice([self._of_type(name, outline) for name in types])
+            case canonical.TypedGroupView(_, body):
+                return self.lower(body, outline)
+            case canonical.StringView():
+                return self._string(view)
+            case canonical.IntegerView() | canonical.NumberView():
+                return self._number(view)
+            case canonical.ArrayView():
+                return containers.array(view, outline, self)
+            case canonical.ObjectView():
+                return containers.object_(view, outline, self)
+            case canonical.AnyOfView(branches):
+                return self._union(branches, outline)
+            case (
+                canonical.ReferenceView()
+                | canonical.AllOfView()
+                | canonical.OneOfView()
+                | canonical.NotView()
+            ):
+                assert node is not None
+                return self._linked(node, outline)
+            case canonical.RawView():
+                self.gaps.add("schema")
+        return self._of_type("object", outline) if outline.declares_properties else self.anything
+
+    def meet(self, *nodes: CanonicalSchema | None) -> CanonicalSchema | None:
+        """The intersection or, failing that, the first of `nodes`."""
+        given = [node for node in nodes if node is not None]
+        try:
+            return reduce(CanonicalSchema.intersect, given) if given else None
+        except canonical.CanonicalizationError:
+            self.gaps.add("allOf")
+            return given[0]
+
+    def without(
+        self, node: CanonicalSchema | None, other: CanonicalSchema, keyword: str
+    ) -> CanonicalSchema | None:
+        try:
+            return (
+                _resolved(other).negate()
+                if node is None
+                else _resolved(node).subtract(_resolved(other))
+            )
+        except canonical.CanonicalizationError:
+            self.gaps.add(keyword)
+            return node
+
+    def pattern(self, source: str) -> Pattern:
+        pattern = Pattern(source)
+        if not pattern.exact:
+            self.gaps.add("pattern")
+        return pattern
+
+    def _union(self, branches: list[CanonicalSchema], outline: Outline) -> Shape | None:
+        # With no `type`, `properties` allows every value that is no object. Nobody means that.
+        meant = [b for b in branches if b.kind != canonical.CanonicalKind.MULTI_TYPE]
+        narrow = len(meant) < len(branches) and not outline.names_a_type
+        shape = choice([self.lower(branch, outline) for branch in meant]) if narrow else None
+        return shape or choice([self.lower(branch, outline) for branch in branches])
+
+    def _linked(self, node: CanonicalSchema, outline: Outline) -> Shape | None:
+        """A reference, or a combination with one, which may lead back to itself."""
+        if node not in self._links:
+            self._links[node] = link = Link()
+            link.target = self._unfold(node, outline)
+            if link.target is None:
+                self._links[node] = None
+        return self._links[node]
+
+    def _unfold(self, node: CanonicalSchema, outline: Outline) -> Shape | None:
+        match node.view():
+            case canonical.NotView(inner):
+                return self._settled(self.without(None, inner, "not"), None, "not", outline)
+            case canonical.AllOfView(branches):
+                negated = [
+                    v.schema for b in branches if isinstance(v := b.view(), canonical.NotView)
+                ]
+                plain = [_resolved(b) for b in branches if b.kind != canonical.CanonicalKind.NOT]
+                joined = self.meet(*plain)
+                for other in negated:
+                    joined = self.without(joined, other, "not")
+                return self._settled(joined, next(iter(plain), None), "allOf", outline)
+            case canonical.OneOfView(branches):
+                return choice([self._only(branch, branches, outline) for branch in branches])
+        return self.lower(_resolved(node), outline)
+
+    def _only(
+        self, branch: CanonicalSchema, branches: list[CanonicalSchema], outline: Outline
+    ) -> Shape | None:
+        alone: CanonicalSchema | None = branch
+        if len(branches) > 16:
+            self.gaps.add("oneOf")
+        else:
+            others = list(branches)
+            others.remove(branch)
+            for other in others:
+                alone = self.without(alone, other, "oneOf")
+        return self._settled(alone, branch, "oneOf", outline)
+
+    def _settled(
+        self,
+        node: CanonicalSchema | None,
+        looser: CanonicalSchema | None,
+        keyword: str,
+        outline: Outline,
+    ) -> Shape | None:
+        """Lower `node`, unless working it out has only led back to where we are."""
+        if node is not None and (link := self._links.get(node)) and link.target is None:
+            self.gaps.add(keyword)
+            node = looser
+        return self.lower(node, outline)
+
+    def _of_type(self, name: str, outline: Outline) -> Shape | None:
+        match name:
+            case "null":
+                return Literals((None,))
+            case "boolean":
+                return Literals((True, False))
+            case "string":
+                return Text()
+            case "array":
+                return Array(rest=self.lower(None, outline.item(0)))
+            case "object":
+                return containers.object_(None, outline, self)
+        return number(integer=name == "integer")
+
+    def _string(self, view: canonical.StringView) -> Text | None:
+        known = [FORMATS[name] for name in view.formats if name in FORMATS]
+        known += [ENCODINGS[name] for name in view.content_encodings if name in ENCODINGS]
+        if "regex" in view.formats or view.excluded_formats:
+            self.gaps.add("format")
+        if view.content_media_types or set(view.content_encodings) - ENCODINGS.keys():
+            self.gaps.add("contentMediaType")
+        text = Text(
+            view.min_length or 0,
+            None if (view.max_length or 0) > ENDLESS else view.max_length,
+            tuple(map(self.pattern, view.patterns)),
+            tuple(map(self.pattern, view.excluded_patterns)),
+            tuple(view.excluded),
+        )
+        if known:
+            formats = tuple(Pattern(regex, whole=True) for regex in known)
+            formatted = dataclasses.replace(text, patterns=text.patterns + formats)
+            if is_possible(formatted):
+                return formatted
+            # Our regexes leave out the rare values of a format, and one of those may fit.
+            self.gaps.add("format")
+        if not (text.patterns or text.excluded_patterns) or is_possible(text):
+            return text
+        if all(pattern.exact for pattern in text.excluded_patterns):
+            return None
+        return dataclasses.replace(text, excluded_patterns=())
+
+    def _number(self, view: canonical.IntegerView | canonical.NumberView) -> Shape | None:
+        step = reduce(_common_multiple, map(exact, view.multiple_of), Fraction(0)) or None
+        if isinstance(view, canonical.IntegerView):
+            shape = number(view.minimum, view.maximum, integer=True, step=step)
+        else:
+            exclusive = (view.exclusive_minimum, view.exclusive_maximum)
+            whole = not view.excludes_integers
+            shape = number(view.minimum, view.maximum, exclusive=exclusive, step=step, whole=whole)
+        if shape and view.not_multiple_of and (listed := integers(shape, _MAX_LISTED_NUMBERS)):
+            banned = [exact(divisor) for divisor in view.not_multiple_of]
+            left = tuple(n for n in listed if all(n % divisor for divisor in banned))
+            return Literals(left) if left else None
+        if shape and (view.not_multiple_of or (shape.step and not shape.whole)):
+            self.gaps.add("not")
+        return shape
+
+
+def _anything() -> Link:
+    value = Link()
+    numbers = number()
+    assert numbers is not None
+    nested = (Array(rest=value), Object(extras=((Text(), value),)))
+    value.target = Choice((Literals((None, True, False)), Text(), numbers, *nested))
+    return value
+
+
+def _resolved(node: CanonicalSchema) -> CanonicalSchema:
+    view = node.view()
+    target = node.definition(view.uri) if isinstance(view, canonical.ReferenceView) else None
+    return node if target is None else target
+
+
+def _common_multiple(a: Fraction, b: Fraction) -> Fraction:
+    if not a:
+        return b
+    return Fraction(math.lcm(a.numerator, b.numerator), math.gcd(a.denominator, b.denominator))

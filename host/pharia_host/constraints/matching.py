@@ -1,0 +1,65 @@
+"""Asks llguidance about a grammar without a model, over a vocabulary of single bytes."""
+
+from functools import cache
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+# The defaults fail in the middle of a reply on grammars that are well within the size limit.
+PARSER_LIMITS = LLParserLimits(
+    max_items_in_row=30_000,
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=4_000_000,
+    step_max_items=2_000_000,
+    verbose_errors=False,
+)
+
+
+class GrammarError(ValueError):
+    """A constraint cannot be enforced. The message continues a sentence that names it."""
+
+
+def is_satisfiable(grammar: str) -> bool:
+    """Whether a reply can start. Raises `GrammarError` if llguidance cannot compile the grammar."""
+    matcher = _start(grammar)
+    allowed = any(matcher.compute_bitmask())
+    if matcher.is_error() and "NoExtension" not in matcher.get_error():
+        raise GrammarError(f"is too complex to enforce: {_reason(matcher)}")
+    return (
+        allowed and not matcher.is_error() and (matcher.is_accepting() or not matcher.is_stopped())
+    )
+
+
+def accepts(grammar: str, text: str) -> bool:
+    matcher = _start(grammar)
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
+def may_start(grammar: str, text: str) -> bool:
+    return _start(grammar).consume_tokens(list(text.encode()))
+
+
+def _start(grammar: str) -> LLMatcher:
+    matcher = LLMatcher(_byte_tokenizer(), grammar, log_level=0, limits=PARSER_LIMITS)
+    if matcher.is_error():
+        raise GrammarError(f"cannot be compiled: {_reason(matcher)}")
+    return matcher
+
+
+def _reason(matcher: LLMatcher) -> str:
+    line = matcher.get_error().partition("\n")[0]
+    return line if len(line) <= 200 else f"{line[:80]} ... {line[-120:]}"
+
+
+class _Bytes:
+    tokens = [*(bytes([byte]) for byte in range(256)), b"<end>"]
+    eos_token_id = 256
+    bos_token_id = None
+    special_token_ids = [256]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(text)
+
+
+@cache
+def _byte_tokenizer() -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Bytes()), slices=[])

@@ -1,0 +1,106 @@
+"""From our messages to the turns that a chat template expects."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any
+
+from pharia_skill.csi.inference import Message, Role, ToolCall
+
+from ..formats.format import Format
+from ..formats.ids import CallIds
+
+Turn = dict[str, Any]
+
+
+def to_turns(
+    messages: Sequence[Message], format: Format, quote: Callable[[Any], Any]
+) -> list[Turn]:
+    """Each result is paired with its call, under an id that the family's template accepts.
+
+    Only the skill's own words, which are the system's and the assistant's, may spell a marker.
+    """
+    new_id = CallIds(format)
+    unanswered: list[tuple[str, ToolCall]] = []
+    turns = []
+    for message in messages:
+        turn: Turn = {"role": str(message.role), "content": message.content or ""}
+        if message.role in (Role.User, Role.Tool):
+            turn["content"] = quote(turn["content"])
+        if message.role == Role.Assistant:
+            unanswered = [
+                (call.id, dataclasses.replace(call, id=new_id(call.id)))
+                for call in message.tool_calls or ()
+            ]
+            if unanswered:
+                turn["tool_calls"] = [quote(_call_entry(call)) for _, call in unanswered]
+            if message.reasoning_content:
+                keys = ("reasoning_content", "reasoning", "thinking")
+                turn |= dict.fromkeys(keys, quote(message.reasoning_content))
+        elif message.role == Role.Tool:
+            # A result with no id answers the first call that is still open.
+            pair = next((p for p in unanswered if (message.tool_call_id or p[0]) == p[0]), None)
+            if pair:
+                unanswered.remove(pair)
+                turn |= quote({"tool_call_id": pair[1].id, "name": pair[1].name})
+            else:
+                turn["tool_call_id"] = quote(new_id(message.tool_call_id))
+        turns.append(turn)
+    return _one_call_each(turns) if format.one_call_per_turn else turns
+
+
+def spelled_out(turns: list[Turn], format: Format) -> list[Turn]:
+    """Calls as the assistant's text and results as the user's, for a template without either."""
+    plain: list[Turn] = []
+    for are_results, group in groupby(turns, lambda turn: turn["role"] == "tool"):
+        if are_results:
+            results = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in group)
+            plain.append({"role": "user", "content": "\n".join(results)})
+            continue
+        for turn in group:
+            calls = [ToolCall(c["id"], **c["function"]) for c in turn.get("tool_calls", ())]
+            content = [turn["content"], format.spell(calls) if calls else ""]
+            kept = {key: value for key, value in turn.items() if key != "tool_calls"}
+            plain.append(kept | {"content": "\n".join(filter(None, content))})
+    return plain
+
+
+def with_one_system_turn(turns: list[Turn]) -> list[Turn]:
+    texts = [turn["content"] for turn in turns if turn["role"] == "system"]
+    others = [turn for turn in turns if turn["role"] != "system"]
+    return [{"role": "system", "content": "\n\n".join(texts)}, *others] if texts else others
+
+
+def without_system_turn(turns: list[Turn]) -> list[Turn]:
+    """What the system says goes in front of what the user says first."""
+    first, *rest = with_one_system_turn(turns)
+    if first["role"] != "system":
+        return turns
+    if rest and rest[0]["role"] == "user":
+        return [rest[0] | {"content": f"{first['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
+    return [first | {"role": "user"}, *rest]
+
+
+def with_instruction(turns: list[Turn], text: str) -> list[Turn]:
+    if turns and turns[0]["role"] == "system":
+        return [turns[0] | {"content": f"{turns[0]['content']}\n\n{text}"}, *turns[1:]]
+    return [{"role": "system", "content": text}, *turns]
+
+
+def _call_entry(call: ToolCall) -> Turn:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _one_call_each(turns: list[Turn]) -> list[Turn]:
+    """Parallel calls become a turn each, followed by its result."""
+    results = {turn["tool_call_id"]: turn for turn in turns if turn["role"] == "tool"}
+    split: list[Turn] = []
+    for turn in turns:
+        for number, call in enumerate(turn.get("tool_calls", ())):
+            said = {"role": "assistant", "content": ""} if number else turn
+            split.append(said | {"tool_calls": [call]})
+            split += [results.pop(call["id"])] if call["id"] in results else []
+        if "tool_calls" not in turn and (turn["role"] != "tool" or turn["tool_call_id"] in results):
+            split.append(turn)
+    return split
