@@ -3,9 +3,10 @@
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, PositiveFloat, SecretStr, model_validator
+from pydantic import AfterValidator, Field, SecretStr, model_validator
 
 from .section import Section
+from .values import Duration
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -20,13 +21,20 @@ def _base_url(url: str) -> str:
     return url.rstrip("/")
 
 
+def _header_value(token: SecretStr) -> SecretStr:
+    text = token.get_secret_value().strip()
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("may hold only printable ASCII characters")
+    return SecretStr(text)
+
+
 _BaseUrl = Annotated[str, AfterValidator(_base_url)]
 _Name = Annotated[str, Field(min_length=1)]
 
 
 class _Connection(Section):
-    token: SecretStr | None = None
-    timeout: PositiveFloat = 120
+    token: Annotated[SecretStr, AfterValidator(_header_value)] | None = None
+    timeout: Annotated[Duration, Field(gt=0)] = 120
     """The seconds for which the server may stay silent."""
     retries: Annotated[int, Field(ge=0, le=10)] = 3
 

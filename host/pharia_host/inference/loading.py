@@ -11,6 +11,7 @@ from ..config.settings import Settings
 from ..engine.client import Engine
 from ..engine.jobs import EngineStats, ModelInfo, ModelSpec
 from ..errors import HostError
+from ..formats.families import select_format
 from .chat_model import ChatModel
 from .checkpoints import fetch_tokenizer, fetch_weights, purpose, read_tokenizer
 from .decisions.dedicated import DecisionModel
@@ -65,6 +66,11 @@ class LocalModels:
             model = await asyncio.to_thread(build, spec, info)
         except (HostError, OSError) as error:
             raise BadModel(f"Model '{name}' cannot be loaded: {error}") from error
+        except (AttributeError, LookupError, TypeError) as error:
+            raise BadModel(
+                f"Model '{name}' cannot be loaded: the files of '{settings.source}' are "
+                f"malformed ({type(error).__name__}: {error})."
+            ) from error
         log.info("Model '%s' is ready on %s (%s)", name, info.device, info.dtype)
         return model
 
@@ -96,6 +102,7 @@ class LocalModels:
                     engine, spec, info, read_tokenizer(files), recipe
                 ),
             )
+        select_format(settings.format, "")
         fetch_weights(files)
         return (
             ModelSpec(name, files.folder, "causal"),

@@ -19,7 +19,7 @@ from pharia_skill.csi.inference import (
     TextScore,
 )
 
-from ..config.models import DEFAULT_EMBEDDING_MODEL, DEFAULT_MODEL, ModelSettings
+from ..config.models import DEFAULT_EMBEDDING_MODEL, DEFAULT_MODEL, ModelSettings, RemoteServer
 from ..config.settings import Settings
 from ..engine.jobs import Caller, EngineStats
 from ..errors import InvalidRequest, NotFound
@@ -27,6 +27,8 @@ from . import validation
 from .fan_out import run_all
 from .loading import LocalModels
 from .model import Model
+from .remote.backend import RemoteModel
+from .remote.connection import Connection
 
 
 class UnknownModel(NotFound):
@@ -57,16 +59,19 @@ class Inference:
             **settings.models,
         }
         self._local = LocalModels(settings)
+        self._connections: dict[RemoteServer, Connection] = {}
 
     async def start(self) -> None:
         """Load what the operator named, and `default` if nothing named can take its place."""
         names = list(self._settings.models)
-        if set(names) <= {"embedding"}:
+        if set(names) <= {"embedding"} and not self._settings.openai_inference:
             names.append("default")
         await run_all(self._model(name) for name in names)
 
     async def close(self) -> None:
         await self._local.close()
+        for connection in self._connections.values():
+            await connection.close()
 
     @property
     def stats(self) -> EngineStats:
@@ -132,12 +137,22 @@ class Inference:
         return await self._local.tokenizer(source, settings.revision)
 
     async def _model(self, name: str) -> Model:
-        return await self._local.model(name, self._resolve(name))
+        settings = self._resolve(name)
+        if (server := settings.server) is None:
+            return await self._local.model(name, settings)
+        if server not in self._connections:
+            self._connections[server] = Connection(server)
+        # PhariaEngine forwards a request as it is, and some hosted models refuse a temperature.
+        bare = name not in self._aliases
+        return RemoteModel(self._connections[server], settings.source, self._settings.limits, bare)
 
     def _resolve(self, name: str) -> ModelSettings:
         if settings := self._aliases.get(name):
             return settings
-        raise UnknownModel(name, self._aliases)
+        server = self._settings.openai_inference
+        if server is None or not name or not name.isprintable():
+            raise UnknownModel(name, self._aliases)
+        return ModelSettings.model_construct(source=name, **dict(server))
 
 
 def _for_embedding(name: str) -> str:

@@ -1,10 +1,11 @@
 """Decisions by any chat model, from how likely it finds each option as its answer.
 
 The options are not listed in the prompt, so their order cannot matter. A long or rare wording is
-unlikely whatever the state, so an option counts only by how much the state raises its likelihood.
+unlikely whatever the state, so an option counts by how much the state raises its logprob.
 """
 
 import asyncio
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from ..fan_out import run_after_first, run_all
 from ..tokenizer import Tokenizer
 from .questions import Asked, Weighed, softmax
 
-_NO_STATE = "N/A"
+_NO_STATE = "This is some text."
 _AT_ONCE = 32
 
 
@@ -34,6 +35,20 @@ def wordings(question: Question) -> list[str]:
 
 
 @dataclass(frozen=True)
+class Likelihood:
+    """An answer's logprob after the state, and after a text that says nothing."""
+
+    given_state: float
+    usual: float
+    tokens: int
+
+    @property
+    def gain(self) -> float:
+        # A plain sum makes long options erratic, and a mean waters down their telling words.
+        return (self.given_state - self.usual) / math.sqrt(self.tokens)
+
+
+@dataclass(frozen=True)
 class Likelihoods:
     engine: Engine
     model: str
@@ -42,15 +57,19 @@ class Likelihoods:
     answer_prompt: Callable[[Sequence[Message]], list[int]]
 
     async def weigh(self, asked: Asked) -> Weighed:
+        options, prompt_tokens = await self.measure(asked)
+        gains = [option.gain for option in options]
+        return Weighed(softmax(gains), prompt_tokens + sum(option.tokens for option in options))
+
+    async def measure(self, asked: Asked) -> tuple[list[Likelihood], int]:
+        """The options' likelihoods, and the length of the prompt."""
         prompt, blank, answers = await asyncio.to_thread(self._tokenize, asked)
-        asked.check_length(
-            max(len(prompt), len(blank)) + max(map(len, answers)), self.context_length
-        )
+        lengths = list(map(len, answers))
+        asked.check_length(max(len(prompt), len(blank)) + max(lengths), self.context_length)
         given, usual = await run_all(
             self._logprobs(tokens, answers, asked.caller) for tokens in (prompt, blank)
         )
-        gains = [with_state - without for with_state, without in zip(given, usual, strict=True)]
-        return Weighed(softmax(gains), len(prompt) + sum(map(len, answers)))
+        return list(map(Likelihood, given, usual, lengths)), len(prompt)
 
     def _tokenize(self, asked: Asked) -> tuple[list[int], list[int], list[list[int]]]:
         """The prompt with the state and without it, and what follows for each option."""

@@ -1,0 +1,1 @@
+"""Models on an OpenAI-compatible server, such as vLLM, SGLang or llama-server."""

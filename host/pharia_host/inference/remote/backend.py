@@ -1,0 +1,164 @@
+"""A remote model. Its replies are held to the same contract as a local one's."""
+
+import asyncio
+import sys
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from pharia_skill.csi.decisions import Decision, DecisionRequest
+from pharia_skill.csi.inference import (
+    ChatEvent,
+    ChatParams,
+    ChatRequest,
+    CompletionAppend,
+    CompletionEvent,
+    CompletionParams,
+    CompletionRequest,
+    EmbeddingRequest,
+    Embeddings,
+    FinishReason,
+    MessageBegin,
+    TokenUsage,
+    ToolCallEvent,
+)
+from pharia_skill.csi.wire.decisions import decode_decision, encode_request
+
+from ...config.limits import Limits
+from ...constraints.contract import Contract
+from ...engine.jobs import Caller
+from ...errors import InvalidRequest, Unsatisfied
+from ..embedding import unit_length
+from ..enforcement import Params, enforce
+from ..model import Model
+from .connection import Connection, Dialect, Json
+from .reading import chat_events, completion_events, cut_at, read_usage
+from .writing import chat_body, completion_body, needs_dialect
+
+
+@dataclass(frozen=True)
+class RemoteModel(Model):
+    """`name` is the model's on the server. A `bare` request gets none of our defaults."""
+
+    purpose = "a remote model, and this needs a local one"
+
+    connection: Connection
+    name: str
+    limits: Limits
+    bare: bool = False
+
+    async def chat_stream(
+        self, request: ChatRequest, caller: Caller
+    ) -> AsyncGenerator[ChatEvent, None]:
+        contract, params, dialect = await self._prepare(request.params)
+        if contract.forced:
+            params = replace(params, response_format=None, parallel_tool_calls=contract.parallel)
+        if (most := params.max_completion_tokens) and not self.bare:
+            params = replace(params, max_tokens=most, max_completion_tokens=None)
+        # The server would apply a stop string inside a call too.
+        stop = params.stop if contract.tools else []
+
+        def attempt(params: ChatParams) -> AsyncGenerator[ChatEvent, None]:
+            sent = replace(params, stop=[]) if stop else params
+            body = chat_body(self.name, request.messages, sent, dialect)
+            events = self.connection.stream("chat/completions", body, chat_events)
+            return cut_at(stop, events) if stop else events
+
+        verified = partial(enforce, contract, params, attempt)
+        held = contract.forced or contract.answer is not None
+        begin: list[ChatEvent] = [MessageBegin("assistant")]
+        async with aclosing(verified(hold=True) if held else _text_first(verified)) as events:
+            async for event in events:
+                if begin:
+                    yield begin.pop()
+                yield event
+
+    async def completion_stream(
+        self, request: CompletionRequest, caller: Caller
+    ) -> AsyncGenerator[CompletionEvent, None]:
+        contract, params, dialect = await self._prepare(request.params)
+        echo = []
+        # Not every server echoes, so it is asked to only when its logprobs are wanted.
+        if params.echo and params.logprobs == "no":
+            params, echo = replace(params, echo=False), [CompletionAppend(request.prompt)]
+        elif params.echo and (contract.binds or dialect == "llamacpp"):
+            raise InvalidRequest(
+                f"Model '{request.model}' is remote, and cannot give the logprobs of an echoed "
+                "prompt under a constraint or from llama-server."
+            )
+
+        def attempt(params: CompletionParams) -> AsyncGenerator[CompletionEvent, None]:
+            body = completion_body(self.name, request.prompt, params, dialect)
+            return self.connection.stream("completions", body, completion_events)
+
+        async with aclosing(enforce(contract, params, attempt, hold=True)) as events:
+            async for event in events:
+                if echo:
+                    yield echo.pop()
+                yield event
+
+    async def embed(self, request: EmbeddingRequest, caller: Caller) -> Embeddings:
+        def read(reply: Json) -> Embeddings:
+            by_index = {item["index"]: item["embedding"] for item in reply["data"]}
+            rows = np.array([by_index[index] for index in range(len(request.texts))], np.float32)
+            if rows.ndim != 2 or not np.isfinite(rows).all():
+                raise ValueError("an embedding is not a list of numbers")
+            vectors = [unit_length(row).tolist() for row in rows]
+            return Embeddings(vectors, read_usage(reply.get("usage") or {}))
+
+        if not request.texts:
+            return Embeddings([], TokenUsage(0, 0))
+        body = {"model": self.name, "input": request.texts}
+        return await self.connection.ask("embeddings", body, read)
+
+    def embedding_window(self, name: str) -> int:
+        """No bound is known, since servers do not tell."""
+        return sys.maxsize
+
+    async def decide(self, request: DecisionRequest, caller: Caller) -> Decision:
+        body = {**encode_request(request), "model": self.name}
+        return await self.connection.ask("systemone", body, partial(decode_decision, request))
+
+    async def _prepare(self, params: Params) -> tuple[Contract, Params, Dialect]:
+        contract = await asyncio.to_thread(Contract.of, params, self.limits)
+        if contract.forced or contract.answer:
+            params = replace(params, stop=[])
+        if not self.bare:
+            params = _with_defaults(params, self.limits)
+        dialect = await self.connection.dialect() if needs_dialect(params) else "standard"
+        return contract, params, dialect
+
+
+def _with_defaults(params: Params, limits: Limits) -> Params:
+    """A server's own defaults would sample, and write 16 tokens or without end."""
+    most = limits.default_max_tokens if params.max_tokens is None else params.max_tokens
+    return replace(params, max_tokens=most, temperature=params.temperature or 0.0)
+
+
+async def _text_first(
+    verified: Callable[..., AsyncGenerator[ChatEvent, None]],
+) -> AsyncGenerator[ChatEvent, None]:
+    """Text streams as it comes, and calls wait until they are valid.
+
+    An invalid reply can be asked for again only while none of it has gone out.
+    """
+    calls: list[ChatEvent] = []
+    started = False
+    try:
+        async with aclosing(verified(hold=False)) as events:
+            async for event in events:
+                if isinstance(event, ToolCallEvent):
+                    calls.append(event)
+                    continue
+                started = True
+                for valid in (*calls, event) if isinstance(event, FinishReason) else (event,):
+                    yield valid
+    except Unsatisfied:
+        if started or not calls:
+            raise
+        async with aclosing(verified(hold=True)) as events:
+            async for event in events:
+                yield event
