@@ -27,7 +27,6 @@ from pharia_skill import (
 from pharia_skill.csi.inference import CompletionAppend, MessageAppend, MessageBegin, Reasoning
 from pharia_skill.csi.inference.streams import ChatEvents, CompletionEvents
 from pharia_skill.testing import ScriptedCsi
-
 from tests.building.probe.main import execute
 
 FORMS = ["local", "pharia", "draft"]
@@ -88,7 +87,8 @@ EVERYWHERE = {
     "chat": """
         messages = [
             Message.system("s"), Message.developer("d"), Message.user("u"), Message.assistant("a"),
-            Message.assistant(None, [ToolCall("c", "f", {"x": "é"})], "why"), Message.tool("t", "c"),
+            Message.assistant(None, [ToolCall("c", "f", {"x": "é"})], "why"),
+            Message.tool("t", "c"),
         ]
         params = ChatParams(
             1, 0.5, 0.6, 0.7, 0.8, TopLogprobs(3), 9, [Tool("f", "F", {"type": "object"}, True)],

@@ -60,9 +60,9 @@ def collect(skill: SkillSource) -> Sources:
 
 
 def watched(skill: SkillSource) -> set[Path]:
-    """The files and folders of which at least one changes when `collect` would give other files."""
+    """The author's files and folders, of which one changes when `collect` would give others."""
     reach = _Reach(skill)
-    return {*reach.files.values(), *reach.folders, *(base / path for base, path in reach.installed)}
+    return {*reach.files.values(), *reach.folders}
 
 
 def _check_size(paths: Mapping[str, Path]) -> None:

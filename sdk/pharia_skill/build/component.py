@@ -26,6 +26,7 @@ from pharia_skill.guest.snapshot import exports
 globals().update(exports({target!r}))
 """
 _COMPONENTS_KEPT = 40
+_MINUTES_ALLOWED = 10
 
 
 @dataclass(frozen=True)
@@ -89,15 +90,22 @@ def _componentize(stage: Path, wit: Path, world: str, output: Path) -> dict[str,
     command = [sys.executable, "-c", "import componentize_py; componentize_py.script()"]
     command += ["--quiet", f"--wit-path={wit}", f"--world={world}", "componentize", "_pharia_app"]
     command += ["--python-path=libraries", "--python-path=job", f"--output={output}"]
-    done = subprocess.run(
-        command,
-        cwd=stage,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        check=False,
-    )
+    try:
+        done = subprocess.run(
+            command,
+            cwd=stage,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=_MINUTES_ALLOWED * 60,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise BuildError(
+            f"The build did not end within {_MINUTES_ALLOWED} minutes. It imports the skill, "
+            "so look for a loop or a wait at the top level of its modules."
+        ) from None
     written = stage / "job/report.json"
     report: dict[str, Any] = json.loads(written.read_text()) if written.exists() else {}
     if "error" in report:

@@ -99,9 +99,12 @@ def at(path: Path, kind: Kind | None = None, extra: Sequence[Path] = ()) -> Skil
 
 def is_skill(path: Path) -> bool:
     """Whether `path` is a module or a package with a decorated function, be it broken or not."""
-    if path.name.startswith((".", "_")) or is_test(path.name) or path.name in _NEVER_ENTERED:
-        return False
-    return bool(_decorated(path))
+    return is_servable(path.name.removesuffix(".py")) and bool(_decorated(path))
+
+
+def is_servable(name: str) -> bool:
+    """Whether a skill of this name is found by looking through its folder."""
+    return not (name.startswith((".", "_")) or is_test(f"{name}.py") or name in _NEVER_ENTERED)
 
 
 def environment_bases(top_level: str) -> list[Path]:

@@ -1,10 +1,10 @@
 """Installed packages, by their records: which files are theirs, and which others they need."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib.metadata import PathDistribution
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from packaging.requirements import InvalidRequirement, Requirement
 
@@ -13,8 +13,8 @@ from .libraries import PROVIDED
 NATIVE_SUFFIXES = (".so", ".pyd", ".dylib", ".dll")
 
 # Native code may be an optional speed-up, which only importing can tell. Beyond this size the
-# package is something like torch, and not worth the try.
-_LARGEST_WITH_NATIVE_CODE = 16 << 20
+# package is something like numpy, and not worth the try.
+_LARGEST_OPTIONAL_NATIVE_CODE = 8 << 20
 _GUEST = {
     "python_version": "3.14",
     "python_full_version": "3.14.0",
@@ -39,7 +39,15 @@ def has_records(base: Path) -> bool:
 
 def packages(wanted: set[tuple[Path, str]]) -> Iterator[Package]:
     """The owners of these paths, each relative to its base, and all that they require."""
-    pending = [(owner, "") for base, path in sorted(wanted) for owner in _owners(base, path)]
+    pending: list[tuple[Path, str]] = []
+    for base, path in sorted(wanted):
+        if owners := _owners(base, path):
+            pending += [(owner, "") for owner in owners]
+        else:
+            # A system's package manager may keep no records.
+            top = base / Path(path).parts[0]
+            files = [file for file in (top, *top.rglob("*")) if file.is_file()]
+            yield _package(top.stem, base, [file.relative_to(base) for file in files])
     seen: set[tuple[Path, str]] = set()
     while pending:
         info, extra = pending.pop()
@@ -47,7 +55,8 @@ def packages(wanted: set[tuple[Path, str]]) -> Iterator[Package]:
             continue
         seen.add((info, extra))
         if not extra:
-            package = _package(info)
+            distribution = PathDistribution(info)
+            package = _package(distribution.name, info.parent, distribution.files or [])
             yield package
             if not package.files:
                 continue
@@ -82,22 +91,22 @@ def _requirements(info: Path, extra: str) -> Iterator[Requirement]:
             yield requirement
 
 
-def _package(info: Path) -> Package:
-    distribution = PathDistribution(info)
-    recorded = [file for file in distribution.files or () if file.parts[0] != ".."]
+def _package(name: str, base: Path, paths: Iterable[PurePath]) -> Package:
+    files = [p for p in paths if p.parts[0] != ".." and p.suffix not in (".pyc", ".pyi")]
     native: frozenset[str] = frozenset()
-    if any(file.suffix in NATIVE_SUFFIXES for file in recorded):
-        modules = (file for file in recorded if file.suffix in (".py", *NATIVE_SUFFIXES))
+    if binaries := [file for file in files if file.suffix in NATIVE_SUFFIXES]:
+        modules = (file for file in files if file.suffix in (".py", *NATIVE_SUFFIXES))
         native = frozenset(file.parts[0].partition(".")[0] for file in modules)
-        if sum(file.size or 0 for file in recorded) > _LARGEST_WITH_NATIVE_CODE:
-            recorded = []
-    files = {
-        file.as_posix(): path
-        for file in recorded
-        if file.suffix not in (".pyc", ".pyi", *NATIVE_SUFFIXES)
+        size = sum((base / file).stat().st_size for file in binaries if (base / file).is_file())
+        if size > _LARGEST_OPTIONAL_NATIVE_CODE:
+            return Package(name, {}, native)
+    kept = {
+        file.as_posix(): base / file
+        for file in files
+        if file.suffix not in NATIVE_SUFFIXES
         and "tests" not in file.parts
-        # This one may hold the address that the package came from, with its password.
+        # The second may hold the address that the package came from, with its password.
         and file.name not in ("RECORD", "direct_url.json")
-        and (path := info.parent / file).is_file()
+        and (base / file).is_file()
     }
-    return Package(distribution.name, files, native)
+    return Package(name, kept, native)

@@ -73,13 +73,15 @@ def _kinds(tree: ast.Module) -> Iterator[Kind]:
                 uses += node.decorator_list
             case ast.Assign(value=ast.Call(function)) | ast.Expr(ast.Call(function)):
                 uses.append(function)
-    defined = {node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+        match node:
+            case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Assign([ast.Name(name)]):
+                origins.setdefault(name, name)
     for use in uses:
         first, dot, rest = ast.unparse(use.func if isinstance(use, ast.Call) else use).partition(
             "."
         )
         # A name from nowhere is a star import, or a forgotten one that the import will report.
-        unbound = first if dot or first in defined else f"pharia_skill.{first}"
+        unbound = first if dot else f"pharia_skill.{first}"
         name = origins.get(first, unbound) + dot + rest
         if name.startswith("pharia_skill.") and (kind := _DECORATORS.get(name.split(".")[-1])):
             yield kind

@@ -4,6 +4,7 @@ import click
 
 from .build import build
 from .inspect import inspect
+from .new import new
 from .publish import publish
 from .pull import pull
 
@@ -14,6 +15,7 @@ def main() -> None:
     """Make skills, build them into WebAssembly components and share them."""
 
 
+main.add_command(new)
 main.add_command(build)
 main.add_command(publish)
 main.add_command(pull)

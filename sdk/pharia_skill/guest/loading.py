@@ -79,30 +79,31 @@ def _cause(error: BaseException, bundle: Bundle) -> str:
         return str(error)
     if isinstance(error, SyntaxError):
         return f"{type(error).__name__}: {error.msg}"
-    if isinstance(error, ImportError):
-        missing = (error.name or "").partition(".")[0]
-        # A package may hide the failed import behind an error of its own.
-        passed = [
-            f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__)
-        ]
-        for name in (missing, *reversed(passed)):
-            if package := bundle.native.get(name.partition(".")[0]):
-                return _needs_native_code(package)
-        if missing in _UNSUPPORTED:
-            user = next((f" ({n} needs it)" for n in passed if _is_installed(n)), "")
-            return f"A component has no '{missing.lstrip('_')}'{user}. Use the CSI or a tool."
-        if isinstance(error, ModuleNotFoundError) and error.name == missing:
-            return (
-                f"{summary(error)}. Install it where pharia-local is installed, "
-                "or put it beside the skill."
-            )
-    return summary(error)
+    return (isinstance(error, ImportError) and _missing(error, bundle)) or summary(error)
 
 
-def _is_installed(module: str) -> bool:
-    top = module.partition(".")[0]
-    spec = getattr(sys.modules.get(top), "__file__", None) or ""
-    return spec.startswith(PACKAGES_FOLDER)
+def _missing(error: ImportError, bundle: Bundle) -> str | None:
+    """Why a module is not there, if that is known."""
+    name = error.name or ""
+    paths = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    importers = [
+        path.split("/")[2].removesuffix(".py") for path in paths if path.startswith(PACKAGES_FOLDER)
+    ]
+    if package := bundle.native.get(name.partition(".")[0]):
+        return _needs_native_code(package)
+    if name in _UNSUPPORTED:
+        user = f", which {importers[0]} needs" if importers else ""
+        return f"A component has no '{name.lstrip('_')}'{user}. Use the CSI or a tool instead."
+    if name == "pharia_skill.testing":
+        return f"{name} exists only outside a component. Import it in the skill's tests."
+    if isinstance(error, ModuleNotFoundError) and name.isidentifier():
+        return (
+            f"{summary(error)}. Install it where pharia-local is installed, "
+            "or put it beside the skill."
+        )
+    # A package may hide its failed import behind an error of its own.
+    culprits = [bundle.native[top] for top in importers if top in bundle.native]
+    return _needs_native_code(culprits[-1]) if culprits else None
 
 
 def _needs_native_code(package: str) -> str:

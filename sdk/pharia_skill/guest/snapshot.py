@@ -72,7 +72,7 @@ def _built(target: str, files: EmbeddedFiles) -> dict[str, type]:
             definition = loading.load(bundle, files)
             warnings = loading.import_ahead(bundle)
         with loading.explained(bundle):
-            _ = definition.metadata
+            _ = definition.metadata  # It may fail, and is cached.
     except Failure as failure:
         _report(error=failure.message, traceback=failure.traceback)
         raise

@@ -32,6 +32,7 @@ _REPLIES = (
 )
 _LAZY_MODULES = (
     "_strptime",
+    "atexit",
     "encodings.ascii",
     "encodings.latin_1",
     "encodings.utf_8_sig",
