@@ -156,12 +156,14 @@ def _progress(title: str) -> Iterator[Callable[[str, float | None], None]]:
 
 def _say(text: str, *, err: bool = False) -> None:
     """Documents and their names come from anywhere, and must not drive the terminal."""
-    printable = without_control_codes(text).encode(errors="backslashreplace").decode()
-    print(printable, file=sys.stderr if err else sys.stdout, flush=err)
+    stream = sys.stderr if err else sys.stdout
+    encoded = without_control_codes(text).encode(stream.encoding, errors="backslashreplace")
+    print(encoded.decode(stream.encoding), file=stream)
 
 
 def _print_json(value: Any) -> None:
-    print(dumps(value))
+    # As bytes, since JSON is UTF-8 whatever the locale says.
+    click.echo(dumps(value).encode())
 
 
 def _count(number: int, noun: str) -> str:

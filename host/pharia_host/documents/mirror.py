@@ -74,14 +74,14 @@ class Mirror:
         self._chunks: Ids = np.empty(0, np.int64)
         self._documents: Ids = np.empty(0, np.int64)
         self._alive: Mask = np.empty(0, np.bool_)
-        self._facts: dict[bytes, NDArray[np.void]] = {}
+        self._facts: dict[bytes, tuple[Ids, NDArray[np.float64]]] = {}
 
     def _drop_dead(self, db: sqlite3.Connection, index: IndexRow) -> None:
         if len(self._chunks):
             # One string, because making a Python tuple of each row would take most of the time.
             sql = "SELECT group_concat(id) FROM pharia_documents WHERE collection = ?"
             (ids,) = db.execute(sql, (index.collection,)).fetchone()
-            self._alive = np.isin(self._documents, np.fromstring(ids or "", np.int64, sep=","))
+            self._alive = self._rows_of(np.fromstring(ids or "", np.int64, sep=","))
             if self._alive.mean() < 0.7:
                 self._clear()
 
@@ -111,18 +111,26 @@ class Mirror:
         passed = np.zeros(len(self._documents), np.bool_)
         for test in clause:
             having = np.concatenate([self._having(db, index, wanted) for wanted in test.ranges])
-            passed |= np.isin(self._documents, having, invert=test.negated)
+            passed |= self._rows_of(having) != test.negated
         return passed
+
+    def _rows_of(self, documents: Ids) -> Mask:
+        # Twice as fast as `np.isin`. Of a large table, only the pages that are touched exist.
+        table = np.zeros(documents.max(initial=0) + 2, np.bool_)
+        table[documents] = True
+        return table.take(self._documents, mode="clip")
 
     def _having(self, db: sqlite3.Connection, index: IndexRow, wanted: Range) -> Ids:
         """The documents with a fact in the range. A key's facts load at its first use."""
-        facts = self._facts.get(wanted.key, np.empty(0, _FACT))
+        documents, values = self._facts.get(wanted.key) or (np.empty(0, np.int64), np.empty(0))
         rows = db.execute(
             """SELECT document, value FROM pharia_facts
             WHERE collection = ? AND key = ? AND document > ? ORDER BY document""",
-            (index.collection, wanted.key, int(facts["document"][-1]) if len(facts) else 0),
+            (index.collection, wanted.key, int(documents[-1]) if len(documents) else 0),
         )
         if len(new := np.fromiter(rows, _FACT)):
-            facts = self._facts[wanted.key] = np.concatenate([facts, new])
-        values = facts["value"]
-        return np.compress((values >= wanted.low) & (values <= wanted.high), facts["document"])
+            documents = np.concatenate([documents, new["document"]])
+            values = np.concatenate([values, new["value"]])
+            self._facts[wanted.key] = documents, values
+        inside = (values >= wanted.low) & (values <= wanted.high)
+        return documents if inside.all() else np.compress(inside, documents)

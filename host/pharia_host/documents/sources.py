@@ -65,7 +65,8 @@ def find_files(paths: Sequence[Path]) -> Files:
             wanted.append((path, path.name))
     # macOS may hand out a name in decomposed form, which nobody would type.
     unique = {(os.path.realpath(p), unicodedata.normalize("NFC", name)): p for p, name in wanted}
-    return Files([(path, name) for (_, name), path in unique.items()], ignored)
+    left_out = [path for path in ignored if path not in paths]
+    return Files([(path, name) for (_, name), path in unique.items()], left_out)
 
 
 def found_records(data: bytes, origin: str, file: str | None, weight: float) -> Iterator[Found]:

@@ -16,16 +16,23 @@ _MARKS = (
 # Labels that are often wrong, or that the bytes themselves tell apart.
 _SELF_EVIDENT = ("utf", "ascii", "iso8859-1$", "cp1252")
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 
 def decode(data: bytes, declared: str | None = None) -> str:
     """Text with `\\n` for line ends. `declared` is the charset that its author named."""
     # Files that were joined have a byte order mark at each seam, and DOS ends one with Ctrl-Z.
-    text = re.sub("(?m)^\ufeff+", "", re.sub("\r\n?", "\n", _characters(data, declared)))
-    text = text.removesuffix("\x1a")
-    if "\0" in text or len(_CONTROL.findall(text)) > 2 + len(text) // 50:
+    text = re.sub("(?m)^\ufeff+", "", re.sub("\r{0,2}\n|\r", "\n", _characters(data, declared)))
+    text = _COLOUR_CODE.sub("", text.removesuffix("\x1a"))
+    if len(_CONTROL.findall(text)) > 2 + len(text) // 50:
         raise Unreadable("it is not text; save it as text, Markdown, HTML or PDF")
+    if (nul := text.find("\0")) >= 0:
+        line = text.count("\n", 0, nul) + 1
+        raise Unreadable(f"line {line} holds a NUL byte, so it is damaged or not text")
+    if not text.strip():
+        # A failed export leaves such a file, and must not wipe out the stored document.
+        raise Unreadable("it is empty")
     return text
 
 

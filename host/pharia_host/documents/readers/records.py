@@ -14,8 +14,8 @@ from .encoding import decode
 # In order of preference. The others are what common exports and data sets call them.
 _NAME_KEYS = ("name", "id", "_id")
 _TEXT_KEYS = ("text", "contents", "content", "page_content", "body")
-_SPACE = re.compile(r"\s*")
-_LINE_OF_AN_OBJECT = re.compile(r"^\{", re.MULTILINE)
+_BETWEEN = re.compile(r"[\s,]*")
+_BEFORE_AN_OBJECT = re.compile(r"^(?=\{)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -77,25 +77,37 @@ def _items(text: Any) -> list[Modality]:
 def _values(text: str) -> Iterator[tuple[str, Any]]:
     """Also takes what people save under the same name: indented objects, or one array."""
     # Python and pandas write NaN for a missing value.
-    decoder = json.JSONDecoder(parse_constant=lambda _: None, strict=False)
-    position, line = 0, 1
-    while (start := _after_space(text, position)) < len(text):
-        line += text.count("\n", position, start)
+    decoder = json.JSONDecoder(parse_constant=lambda _: None)
+    if text.lstrip().startswith("["):
         try:
-            value, position = decoder.raw_decode(text, start)
+            items = decoder.decode(text)
         except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "a value is too deep or too long")
-            yield f"line {line}", Unreadable(f"it is not valid JSON ({cause})")
-            following = _LINE_OF_AN_OBJECT.search(text, start + 1)
-            position = following.start() if following else len(text)
-        else:
-            if isinstance(value, list):
-                yield from ((f"line {line}, item {n}", item) for n, item in enumerate(value, 1))
-            else:
-                yield f"line {line}", value
-        line += text.count("\n", start, position)
+            where = f" in line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+            raise Unreadable(f"it is not a valid JSON array ({_cause(error)}{where})") from None
+        yield from ((f"item {number}", item) for number, item in enumerate(items, 1))
+        return
+    line = 1
+    for block in _BEFORE_AN_OBJECT.split(text):
+        yield from _values_in(block, line, decoder)
+        line += block.count("\n")
 
 
-def _after_space(text: str, position: int) -> int:
-    match = _SPACE.match(text, position)
-    return match.end() if match else position
+def _values_in(block: str, line: int, decoder: json.JSONDecoder) -> Iterator[tuple[str, Any]]:
+    start = end = 0
+    while (gap := _BETWEEN.match(block, end)) and gap.end() < len(block):
+        line += block.count("\n", start, gap.end())
+        start = gap.end()
+        try:
+            value, end = decoder.raw_decode(block, start)
+        except (ValueError, RecursionError) as error:
+            last = line + block.rstrip().count("\n", start)
+            place = f"line {line}" if last == line else f"lines {line} to {last}"
+            yield place, Unreadable(f"it is not valid JSON ({_cause(error)})")
+            return
+        yield f"line {line}", value
+
+
+def _cause(error: Exception) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return "a value is too deep or too long"
+    return error.msg.removesuffix(" at").removesuffix(" starting")

@@ -1,0 +1,30 @@
+"""Small PDFs, made on the spot."""
+
+import io
+
+from pypdf import PdfWriter
+from pypdf.generic import ContentStream, DictionaryObject, NameObject
+
+
+def pdf(*pages, title=None, password=None):
+    writer = PdfWriter()
+    font = {"/Type": "/Font", "/Subtype": "/Type1", "/BaseFont": "/Helvetica"}
+    for text in pages:
+        page = writer.add_blank_page(300, 100)
+        page[NameObject("/Resources")] = _object({"/Font": {"/F": font}})
+        stream = ContentStream(None, writer)
+        stream.set_data(b"BT /F 12 Tf 10 50 Td (%s) Tj ET" % text.encode("latin-1"))
+        page.replace_contents(stream)
+    if title:
+        writer.add_metadata({"/Title": title})
+    if password is not None:
+        writer.encrypt(password, "owner", algorithm="AES-128")
+    file = io.BytesIO()
+    writer.write(file)
+    return file.getvalue()
+
+
+def _object(value):
+    if isinstance(value, str):
+        return NameObject(value)
+    return DictionaryObject({NameObject(key): _object(item) for key, item in value.items()})

@@ -1,0 +1,201 @@
+import codecs
+import json
+import os
+import zlib
+
+import pytest
+
+from pharia_host.documents.readers.content import Content, Unreadable
+from pharia_host.documents.readers.kinds import read_content
+from pharia_host.documents.sources import find_files, found_records
+from pharia_skill.csi import Image, Text
+from tests.documents.pdfs import pdf
+
+PROSE = "Der Käse ist „groß“ – 5 €.\n\nÇa va?\n"
+SAVES = {
+    "utf-8": lambda text: text.encode(),
+    "utf-8 with a mark": lambda text: text.encode("utf-8-sig"),
+    "utf-8 with two marks": lambda text: codecs.BOM_UTF8 + text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 big-endian": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "utf-16 big-endian without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "utf-8 with a windows dash": lambda text: text.encode().replace("–".encode(), b"\x96"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "doubled cr": lambda text: text.replace("\n", "\r\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "colour codes": lambda text: f"\x1b[1;32m{text}\x1b[0m".encode(),
+    "ctrl-z": lambda text: text.encode() + b"\x1a",
+}
+
+
+def text_of(name, data, *more):
+    (item,) = read_content(name, data, *more).items
+    return item.text
+
+
+def records(data):
+    data = data.encode() if isinstance(data, str) else data
+    return [
+        (found.name, found.content)
+        if isinstance(found.content, Content)
+        else f"{found.origin}: {found.content}"
+        for found in found_records(data, "f", "f.jsonl", 1)
+    ]
+
+
+@pytest.mark.parametrize("save", SAVES.values(), ids=SAVES)
+def test_every_format_reads_the_same_however_it_was_saved(save):
+    assert read_content("a.txt", save(PROSE)) == Content([Text(PROSE)])
+    markdown = save(f"---\nby: Zoë\n---\n{PROSE}")
+    assert read_content("a.MD", markdown) == Content([Text(PROSE)], {"by": "Zoë"})
+    page = save(f"<meta charset='utf-8'><p>{PROSE}".replace("\n\n", "\n<p>"))
+    assert text_of("a.html", page) == PROSE.strip()
+    line = json.dumps({"name": "ä", "text": PROSE}, ensure_ascii=False)
+    assert records(save(f"\n{line}\n \n\n")) == [("ä", Content([Text(PROSE)]))]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.txt", "Привет, это обычный русский текст.".encode("cp1251"), "save it as UTF-8"),
+        ("a.txt", "これは普通の日本語の文章です。".encode("shift_jis"), "save it as UTF-8"),
+        ("a.txt", PROSE.encode("utf-16")[:-1], "utf-16, but is damaged"),
+        ("a.txt", codecs.BOM_UTF8 + b" \r\n", "it is empty"),
+        ("a.txt", b"One\nTw\0o", "line 2 holds a NUL"),
+        ("a.txt", b"{\\rtf1\\ansi Hello}", "RTF"),
+        ("a.docx", b"PK\x03\x04\x14\0\0\0\x08\0" + zlib.compress(PROSE.encode()), "not text"),
+        ("a.md", b"---\ntitle: One: two\n---\nText", "not valid YAML.*quotes"),
+        ("a.md", b"---\na: &a [1]\nb: *a\n---\nText", "alias"),
+        ("a.html", b"<div id=app></div><script>run()</script>", "shows no text"),
+        ("a.pdf", b"<html>Sign in first</html>", "not a PDF"),
+        ("a.pdf", pdf("Hello")[:200], "damaged PDF"),
+        ("a.pdf", pdf("", ""), "OCR"),
+        ("a.pdf", pdf("Hello", password="secret"), "needs a password"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_read_right_is_refused_with_its_cause(name, data, cause):
+    with pytest.raises(Unreadable, match=cause):
+        read_content(name, data)
+
+
+def test_a_declared_charset_reads_other_scripts():
+    page = '<meta http-equiv="Content-Type" content="text/html; charset=windows-1251"><p>Привет'
+    assert text_of("a.htm", page.encode("cp1251")) == "Привет"
+    assert text_of("a", "<b>文章</b>".encode("shift_jis"), "text/html", "shift_jis") == "文章"
+    assert text_of("a.htm", b"<meta charset=zip>caf\xe9") == "café"
+
+
+def test_front_matter_keeps_what_its_author_meant():
+    front = (
+        "lang: no\nat: 12:30\nzip: 01234\nn: -3\nx: 1.5\ns: '7'\nok: true\nday: 2024-05-01\nnone:\n"
+    )
+    assert read_content("a.md", f"---\n{front}tags: [a, 1]\n---\n\n# A".encode()) == Content(
+        [Text("# A")],
+        {"lang": "no", "at": "12:30", "zip": "01234", "n": -3, "x": 1.5, "s": "7", "ok": True}
+        | {"day": "2024-05-01", "none": None, "tags": ["a", 1]},
+    )
+
+
+def test_text_between_two_rules_is_no_front_matter():
+    text = "---\nA motto, and nothing more.\n---\nText"
+    assert read_content("a.md", text.encode()) == Content([Text(text)])
+
+
+def test_html_gives_what_a_browser_shows():
+    page = """<html><head><title>A &amp;
+        B</title><style>p { color: red }</style>
+        <body><!-- note --><h1>Big <i>ne</i>ws</h1>
+        <script>document.write("<p>no</p>")</script><svg><title>icon</title></svg>
+        <p>One&nbsp;line,
+           wrap&shy;ped.<br>Two &lt; three
+        <ul><li>first<li>second</ul>
+        <table><tr><th>a<th>b<tr><td>1<td>2</table><pre>
+if x:
+    <b>y</b></pre>end"""
+    text = "Big news\n\nOne line, wrapped.\nTwo < three\n\nfirst\nsecond\n\na\tb\n1\t2\n\n"
+    expected = Content([Text(text + "if x:\n    y\n\nend")], {"title": "A & B"})
+    assert read_content("a.html", page.encode()) == expected
+
+
+def test_a_pdf_has_an_item_for_each_page():
+    # In the font's standard encoding, this byte is the ligature of f and i.
+    data = pdf("The \xaerst page.", "", "The third.", title="Report", password="")
+    expected = Content([Text("The first page."), Text(""), Text("The third.")], {"title": "Report"})
+    assert read_content("a.pdf", data) == read_content("download", data) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "items", "metadata"),
+    [
+        ('{"name": "a", "text": "t", "metadata": [1]}', "a", [Text("t")], [1]),
+        ('{"id": 7, "content": "t", "year": 2020}', "7", [Text("t")], {"year": 2020}),
+        ('{"ID": 7.0, "Text": "t", "n": NaN}', "7", [Text("t")], {"n": None}),
+        (
+            '{"id": 0, "name": "a", "text": "t", "metadata": {"n": 1}}',
+            "a",
+            [Text("t")],
+            {"id": 0, "n": 1},
+        ),
+        ('{"page_content": "a\u2028b", "metadata": null}', "f.jsonl#1", [Text("a\u2028b")], None),
+        (
+            '{"name": "a", "contents": ["t", {"modality": "image"}, {"text": "u"}]}',
+            "a",
+            [Text("t"), Image(), Text("u")],
+            None,
+        ),
+    ],
+)
+def test_records_of_the_usual_shapes_are_read(line, name, items, metadata):
+    assert records(line) == [(name, Content(items, metadata))]
+
+
+def test_indented_objects_and_arrays_are_read_as_records():
+    rows = [{"name": name, "text": "t"} for name in "ab"]
+    expected = [(name, Content([Text("t")])) for name in "ab"]
+    assert records(json.dumps(rows, indent=2)) == expected
+    assert records("".join(json.dumps(row, indent=2) for row in rows)) == expected
+    assert records(",\n".join(map(json.dumps, rows))) == expected
+    assert records("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]") == expected
+    with pytest.raises(Unreadable, match=r"not a valid JSON array.*line 5"):
+        records(json.dumps(rows, indent=2).replace("},", "};"))
+
+
+def test_lines_that_go_down_with_a_bad_one_are_named_too():
+    _, lost = records(' {"text": "one"}\n oops\n {"text": "two"}\n')
+    assert lost.startswith("f, lines 2 to 3: it is not valid JSON")
+
+
+def test_a_bad_line_is_named_and_the_others_are_read():
+    lines = ['{"text": "one"}', "", '{"text": "cut', '{"title": "x"}', "7", '{"text": "two"}', "{"]
+    one, cut, untitled, number, two, last = records("\n".join(lines))
+    assert (one[1].items, two[1].items) == ([Text("one")], [Text("two")])
+    assert cut.startswith("f, line 3: it is not valid JSON")
+    assert untitled == 'f, line 4: it has no "text" (its keys: title)'
+    assert number.startswith("f, line 5: it is not an object")
+    assert last.startswith("f, line 7: it is not valid JSON")
+
+
+def test_a_folder_gives_its_known_files_named_by_their_paths(tmp_path):
+    for name in ("a.TXT", "deep/e\u0301.md", "photo.png", ".git/x.txt", "._a.TXT", "table.csv"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("Text.")
+    (tmp_path / "deep/loop").symlink_to(tmp_path)
+    (tmp_path / "dangling.txt").symlink_to("nowhere")
+    os.mkfifo(tmp_path / "pipe.txt")
+    files = find_files([tmp_path, tmp_path / "a.TXT", tmp_path / "table.csv"])
+    found = list(files.read())
+    assert [
+        (f.name, str(f.content) if isinstance(f.content, Unreadable) else None) for f in found
+    ] == [
+        ("a.TXT", None),
+        ("dangling.txt", "no such file or directory"),
+        ("deep/é.md", None),
+        ("pipe.txt", "it is not a regular file"),
+        ("table.csv", None),
+    ]
+    assert files.ignored == [tmp_path / "photo.png"]
+    assert sum(f.weight for f in found) == pytest.approx(1)
