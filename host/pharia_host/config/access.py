@@ -1,6 +1,5 @@
 """`[access]`: who may call the host."""
 
-import ipaddress
 from typing import Self
 
 from pydantic import SecretStr, field_validator, model_validator
@@ -47,10 +46,3 @@ class AccessSettings(Section):
         if len({token.secret for token in self.tokens.values()}) < len(self.tokens):
             raise ValueError("two tokens have the same secret")
         return self
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"

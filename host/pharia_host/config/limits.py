@@ -15,7 +15,8 @@ Size = Annotated[ByteSize, Field(gt=0)]
 class Limits(Section):
     request_body: Size = ByteSize(50 * MIB)
     skill_output: Size = ByteSize(50 * MIB)
-    json_nesting: PositiveInt = 200
+    # Pydantic parses no deeper, here or inside a skill.
+    json_nesting: Annotated[int, Field(gt=0, le=200)] = 200
     timeout: PositiveFloat = 600
     skill_memory: Size = ByteSize(512 * MIB)
     total_skill_memory: Size = Field(
@@ -32,6 +33,7 @@ class Limits(Section):
     top_logprobs: PositiveInt = 20
     constraint_size: Size = ByteSize(MIB)
     component_size: Size = ByteSize(256 * MIB)
+    compile_cache: Size = ByteSize(4096 * MIB)
 
     def describe(self, name: str) -> str:
         """A limit as a refusal names it, such as `the limit of 512 MiB (limits.skill-memory)`."""

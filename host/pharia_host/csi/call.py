@@ -3,10 +3,11 @@
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
+from ..config.settings import Settings
 from ..errors import Unavailable
 
 
@@ -21,6 +22,19 @@ class Grants:
     models: frozenset[str] | None = None
     document_namespaces: frozenset[str] | None = None
 
+    @classmethod
+    def of(cls, settings: Settings, namespaces: Iterable[str]) -> Self:
+        """All that any of these namespaces may use."""
+        found = [settings.namespaces.get(name) for name in namespaces]
+        return cls(
+            _union([known.models if known else None for known in found]),
+            _union([known.document_namespaces if known else None for known in found]),
+        )
+
+
+def _union(allowed: list[list[str] | None]) -> frozenset[str] | None:
+    return None if None in allowed else frozenset(name for names in allowed for name in names or ())
+
 
 Observer = Callable[[str, dict[str, Any]], None]
 """Told of a call's `tool` and `csi` events, on the event loop."""
@@ -31,8 +45,9 @@ class Call:
     namespace: str
     grants: Grants = Grants()
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    started: float = field(default_factory=time.monotonic)
     deadline: float = float("inf")
-    """In `time.monotonic` seconds."""
+    """In `time.monotonic` seconds, like `started`."""
     time_limit: str = "its time limit"
     observer: Observer | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)

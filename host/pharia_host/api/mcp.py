@@ -1,0 +1,23 @@
+"""The MCP endpoint."""
+
+import asyncio
+import importlib
+
+from fastapi import APIRouter, Request, Response
+
+from .auth import AccessDep
+from .state import HostDep
+from .transport import json_body, read_json_text
+
+router = APIRouter(tags=["mcp"])
+
+
+@router.post("/mcp", openapi_extra=json_body())
+async def skills_as_tools(request: Request, host: HostDep, access: AccessDep) -> Response:
+    """Function skills as tools of the Model Context Protocol: Streamable HTTP, with no session."""
+    body, _ = await read_json_text(request)
+    # Loaded on first use and off the loop: `mcp` takes about as long as the rest of the server.
+    await asyncio.to_thread(importlib.import_module, ".mcp_tools", __package__)
+    from .mcp_tools import Exchange, SkillTools
+
+    return Exchange(SkillTools(host, access), body)

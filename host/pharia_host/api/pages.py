@@ -1,0 +1,70 @@
+"""What needs no token: probes, the playground's files and the API's description."""
+
+from html import escape
+from pathlib import Path
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import FileResponse, HTMLResponse, PlainTextResponse
+
+from pharia_skill.build.libraries import wit_folder
+
+from .state import HostDep
+
+router = APIRouter()
+
+_STATIC = Path(__file__).with_name("static")
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Cache-Control": "no-cache",
+}
+
+
+@router.get("/health", response_class=PlainTextResponse, tags=["probes"])
+async def health() -> str:
+    """The process lives."""
+    return "ok"
+
+
+@router.get("/ready", response_class=PlainTextResponse, tags=["probes"])
+async def ready(host: HostDep) -> Response:
+    """200 once the models are loaded and the skills are compiled or have failed; else 503."""
+    if not host.started.done():
+        return PlainTextResponse("starting", 503)
+    if host.started.cancelled() or host.started.exception():
+        return PlainTextResponse("failed to start", 503)
+    return PlainTextResponse("ok")
+
+
+@router.get("/", include_in_schema=False)
+async def playground() -> Response:
+    return FileResponse(_STATIC / "index.html", headers=_PAGE_HEADERS)
+
+
+@router.get("/static/{file}", include_in_schema=False)
+async def static(file: str) -> Response:
+    if file not in {path.name for path in _STATIC.iterdir()}:
+        return PlainTextResponse("There is no such file.", 404)
+    return FileResponse(_STATIC / file, headers=_PAGE_HEADERS)
+
+
+@router.get("/skill.wit", include_in_schema=False)
+async def skill_wit() -> Response:
+    files = sorted(wit_folder("pharia-0.3").glob("*.wit"))
+    return PlainTextResponse("\n".join(file.read_text("utf-8") for file in files))
+
+
+@router.get("/api-docs", include_in_schema=False)
+async def api_docs(request: Request) -> Response:
+    # Rendered here: the usual viewers load scripts from elsewhere, next to the playground's token.
+    routes = "".join(
+        f"<dt><code>{method.upper()} {escape(path)}</code></dt>"
+        f"<dd>{escape(operation.get('description', ''))}</dd>"
+        for path, operations in request.app.openapi()["paths"].items()
+        for method, operation in operations.items()
+    )
+    page = (
+        '<!doctype html><html lang="en"><meta charset="utf-8"><title>pharia-host API</title>'
+        '<link rel="stylesheet" href="static/style.css"><article><h1>pharia-host API</h1>'
+        f'<p>Schemas are in <a href="openapi.json">openapi.json</a>.</p><dl>{routes}</dl></article>'
+    )
+    return HTMLResponse(page, headers=_PAGE_HEADERS)

@@ -1,0 +1,151 @@
+"""Reading bodies, sending JSON, events and errors, and noticing that a client has left."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Awaitable
+from contextlib import aclosing, suppress
+from typing import Any, TypeVar
+
+from fastapi import Request, Response
+from fastapi.responses import PlainTextResponse
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from pharia_skill.csi import CsiError
+from pharia_skill.csi.wire import WireError, dumps
+
+from ..config.limits import Limits
+from ..errors import HostError, Overloaded, TooLarge, Unauthorized
+from ..json_text import parse_json
+
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+
+class UnsupportedMediaType(HostError):
+    status = 415
+
+
+async def read_body(request: Request) -> bytes:
+    limits: Limits = request.app.state.settings.limits
+    too_large = TooLarge(f"The request body is over {limits.describe('request_body')}.")
+    declared = request.headers.get("content-length", "")
+    if declared.isdigit() and int(declared) > limits.request_body:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limits.request_body:
+            raise too_large
+    return bytes(body)
+
+
+async def read_json(request: Request) -> Any:
+    return (await read_json_text(request))[1]
+
+
+async def read_json_text(request: Request) -> tuple[bytes, Any]:
+    """The body as it was sent, and parsed."""
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media_type != "application/json" and not media_type.endswith("+json"):
+        raise UnsupportedMediaType("Send JSON, with the header `Content-Type: application/json`.")
+    body = (await read_body(request)).removeprefix(b"\xef\xbb\xbf")
+    return body, parse_json(body, request.app.state.settings.limits, "The request body")
+
+
+def json_body(schema: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The `openapi_extra` of a route that reads its own body."""
+    content = {"application/json": {"schema": schema or {}}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def json_response(value: Any, status: int = 200) -> Response:
+    return Response(dumps(value), status, media_type="application/json")
+
+
+def error_status(error: CsiError) -> int:
+    if isinstance(error, HostError):
+        return error.status
+    return 400 if isinstance(error, WireError) else 500
+
+
+def error_headers(error: CsiError) -> dict[str, str]:
+    if isinstance(error, Overloaded):
+        return {"Retry-After": "1"}
+    return {"WWW-Authenticate": "Bearer"} if isinstance(error, Unauthorized) else {}
+
+
+def error_response(error: CsiError, status: int | None = None) -> Response:
+    return PlainTextResponse(str(error), status or error_status(error), error_headers(error))
+
+
+async def until_hang_up(receive: Receive, work: Awaitable[Result]) -> Result:
+    """Await `work`, and cancel it if the client leaves. Call it after the body was read."""
+
+    async def hang_up() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        task.cancel()
+
+    task = asyncio.ensure_future(work)
+    watcher = asyncio.create_task(hang_up())
+    try:
+        return await task
+    except asyncio.CancelledError:
+        if watcher.done():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        watcher.cancel()
+
+
+def frame(data: Any, event: str | None = None) -> str:
+    """One server-sent event. JSON holds no raw line break, so the data is a single line."""
+    text = dumps(data)
+    if not text.isascii():
+        # Some clients split lines as `str.splitlines` does.
+        text = text.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
+        text = text.replace("\x85", "\\u0085")
+    return f"event: {event}\ndata: {text}\n\n" if event else f"data: {text}\n\n"
+
+
+class EventStream(Response):
+    """Sends ready-made frames and no keep-alives, which crash Pharia's client.
+
+    The generator is closed as soon as the client leaves.
+    """
+
+    media_type = "text/event-stream"
+
+    def __init__(self, frames: AsyncGenerator[str, None], status_code: int = 200) -> None:
+        self._frames = frames
+        self.status_code = status_code
+        self.background = None
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def forward() -> None:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            async for text in self._frames:
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+
+        with suppress(ClientDisconnect):
+            async with aclosing(self._frames):
+                await until_hang_up(receive, forward())
+            await send({"type": "http.response.body"})
+
+
+async def named_frames(
+    events: AsyncGenerator[tuple[str, Any], None], *, tracebacks: bool = False
+) -> AsyncGenerator[str, None]:
+    """Frames for (name, data) pairs. A failure becomes a last `error` event."""
+    try:
+        async with aclosing(events):
+            async for name, data in events:
+                yield frame(data, name)
+    except CsiError as error:
+        details = {"traceback": getattr(error, "traceback", "")} if tracebacks else {}
+        yield frame({"message": str(error), **details}, "error")
+    except Exception:
+        log.exception("A stream failed")
+        yield frame({"message": "The host failed. Its log has the cause."}, "error")

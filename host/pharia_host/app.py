@@ -1,0 +1,141 @@
+"""The one place that wires the parts together."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.middleware.gzip import GZipMiddleware
+from starlette.requests import ClientDisconnect
+
+from pharia_skill.csi import CsiError
+
+from .api import csi, decisions, documents, mcp, openai, pages, skills
+from .api.auth import AUTHENTICATED, check_exposure
+from .api.guards import Reported, SameMachineOnly
+from .api.metrics import serve_metrics
+from .api.state import Host
+from .api.transport import error_response
+from .catalog.catalog import Catalog
+from .catalog.runner import Runner
+from .config.settings import Settings
+from .csi.services import Services
+from .documents.service import Documents
+from .inference.fan_out import run_all
+from .inference.service import Inference
+from .sandbox.host import Sandbox
+from .telemetry.metrics import Metrics
+from .telemetry.traces import open_tracer
+from .tools.toolbox import Toolbox
+
+
+@asynccontextmanager
+async def open_services(settings: Settings) -> AsyncIterator[Services]:
+    """All that the CSI needs. Models load on first use."""
+    async with AsyncExitStack() as stack:
+        tracer = stack.enter_context(
+            open_tracer(settings.otel_endpoint, settings.otel_sampling_ratio)
+        )
+        inference = Inference(settings)
+        stack.push_async_callback(inference.close)
+        documents = Documents(settings, inference)
+        stack.push_async_callback(documents.close)
+        tools = Toolbox()
+        stack.push_async_callback(tools.close)
+        yield Services(settings, inference, documents, tools, Metrics(), tracer)
+
+
+@asynccontextmanager
+async def open_local_services(settings: Settings) -> AsyncIterator[Services]:
+    """Services for skills that run without a catalog, with the tools of the namespace `local`."""
+    async with open_services(settings) as services:
+        local = settings.namespaces.get("local")
+        tools = (local.mcp_servers, local.native_tools) if local else ([], [])
+        await services.tools.configure("local", *tools)
+        yield services
+
+
+@asynccontextmanager
+async def open_host(settings: Settings) -> AsyncIterator[Host]:
+    """Yields at once, while models and skills load in the background."""
+    async with open_services(settings) as services, AsyncExitStack() as stack:
+        sandbox = stack.enter_context(closing(Sandbox(settings.limits, settings.cache_dir)))
+        catalog = Catalog(settings, sandbox, services.tools, services.metrics.skill_fetch)
+        stack.push_async_callback(catalog.close)
+        runner = Runner(services)
+        stack.push_async_callback(runner.close)
+        started = asyncio.create_task(_start(services, catalog))
+        stack.push_async_callback(asyncio.wait, [started])
+        stack.callback(started.cancel)
+        host = Host(settings, services, catalog, runner, started)
+        _export_state(host)
+        stack.enter_context(serve_metrics(settings, services.metrics))
+        yield host
+
+
+def create_app(settings: Settings) -> FastAPI:
+    """The HTTP app. Its lifespan starts and stops everything; `state.host` holds the parts."""
+    check_exposure(settings)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        async with open_host(settings) as app.state.host:
+            yield
+
+    app = FastAPI(
+        title="pharia-host",
+        version=version("pharia-local"),
+        lifespan=lifespan,
+        docs_url=None,
+        redoc_url=None,
+        exception_handlers={CsiError: _refuse, ClientDisconnect: _gone},
+    )
+    app.state.settings = settings
+    app.include_router(pages.router)
+    for routes in (skills, csi, openai, decisions, documents, mcp):
+        app.include_router(routes.router, dependencies=AUTHENTICATED)
+    # Each of these wraps those before it.
+    app.add_middleware(GZipMiddleware, minimum_size=4096, compresslevel=1)
+    if origins := settings.access.cors_origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    if settings.loopback:
+        app.add_middleware(SameMachineOnly, settings)
+    app.add_middleware(Reported)
+    return app
+
+
+async def _start(services: Services, catalog: Catalog) -> None:
+    await run_all([services.inference.start(), catalog.start()])
+
+
+def _export_state(host: Host) -> None:
+    watch, engine = host.services.metrics.watch, host.services.inference
+    watch("kernel_skill_cache_items", "Skills in memory.", lambda: len(host.catalog.cached()))
+    watch("pharia_calls_running", "Skill calls that are running.", lambda: host.runner.running)
+    watch("pharia_calls_waiting", "Skill calls in the queue.", lambda: host.runner.waiting)
+    watch("pharia_engine_jobs_running", "Jobs in the batch.", lambda: engine.stats.running)
+    watch("pharia_engine_jobs_waiting", "Jobs in the queue.", lambda: engine.stats.waiting)
+    watch(
+        "pharia_engine_prompt_tokens_total",
+        "Prompt tokens, cached or not.",
+        lambda: engine.stats.prompt_tokens,
+    )
+    watch(
+        "pharia_engine_cached_tokens_total",
+        "Prompt tokens that were found in the KV cache.",
+        lambda: engine.stats.cached_tokens,
+    )
+    watch("pharia_engine_restarts_total", "Restarts of the engine.", lambda: engine.stats.restarts)
+
+
+async def _refuse(request: Request, error: CsiError) -> Response:
+    return error_response(error)
+
+
+async def _gone(request: Request, error: ClientDisconnect) -> Response:
+    """Nobody reads this. The status, which is nginx's, is for the log and the metrics."""
+    return Response(status_code=499)

@@ -1,0 +1,212 @@
+"""Admits calls, and runs each on a thread of its own until it ends, times out or is cancelled."""
+
+import asyncio
+import contextvars
+import dataclasses
+import logging
+import threading
+import time
+from collections.abc import AsyncGenerator, Callable, Container, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from opentelemetry.trace import StatusCode
+
+from ..csi.bridge import BlockingCsi
+from ..csi.call import Call, Grants, Interrupted
+from ..csi.host import HostCsi
+from ..csi.services import Services
+from ..errors import HostError, Overloaded
+from ..sandbox.skill import (
+    STACK_SIZE,
+    Context,
+    OutputItem,
+    Skill,
+    SkillMetadata,
+    SkillMisbehaved,
+    SkillRaised,
+)
+from .outbox import Event, Outbox, parse_output
+from .prints import Prints
+
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+_STOPPED = "The host is shutting down. Try again shortly."
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A skill, under the name that it is called by."""
+
+    namespace: str
+    name: str
+    skill: Skill
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class Runner:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._limits = services.settings.limits
+        self._slots = asyncio.Semaphore(self._limits.running_calls)
+        # Python has only this process-wide setting. It reserves address space, not memory.
+        threading.stack_size(STACK_SIZE)
+        self._threads = ThreadPoolExecutor(self._limits.running_calls, "skill")
+        self._running: set[BlockingCsi] = set()
+        self._stopped = False
+        self.waiting = 0
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    def stop(self) -> None:
+        """End the running calls, and refuse those that wait or come."""
+        self._stopped = True
+        for csi in self._running:
+            csi.close()
+
+    async def close(self) -> None:
+        self.stop()
+        await asyncio.to_thread(self._threads.shutdown)
+
+    def check_capacity(self) -> None:
+        if self._slots.locked() and self.waiting >= self._limits.waiting_calls:
+            raise Overloaded(
+                f"The host is busy: running calls are at {self._limits.describe('running_calls')}, "
+                f"and waiting ones at {self._limits.describe('waiting_calls')}. Try again shortly."
+            )
+
+    async def metadata(self, target: Target) -> SkillMetadata:
+        return await self._execute(target, target.skill.metadata)
+
+    async def run(self, target: Target, input: bytes) -> bytes:
+        """The JSON output of a function skill."""
+        with self._reported(target):
+            return await self._execute(target, lambda context: self._call(target, input, context))
+
+    async def stream(
+        self, target: Target, input: bytes, shown: Container[str] = ()
+    ) -> AsyncGenerator[Event, None]:
+        """The call's `message` and `reasoning` events, or a function's `result`.
+
+        `shown` may add `tool`, `print` and `csi`. A failure is raised after the events before it.
+        """
+        outbox = Outbox(self._limits)
+
+        def observe(name: str, data: dict[str, Any]) -> None:
+            if name in shown:
+                outbox.post(name, data)
+
+        async def execute() -> None:
+            with self._reported(target):
+                output = await self._execute(
+                    target, lambda context: self._call(target, input, context), outbox, observe
+                )
+            if target.skill.kind == "function":
+                outbox.post("result", {"output": parse_output(output, self._limits)})
+
+        task = asyncio.create_task(execute())
+        task.add_done_callback(lambda _: outbox.close())
+        try:
+            async for event in outbox:
+                yield event
+            await task
+        finally:
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # It was logged; unread, asyncio would log it again.
+
+    def _call(self, target: Target, input: bytes, context: Context) -> bytes:
+        output = target.skill.run(input, context)
+        if target.skill.kind == "function":
+            parse_output(output, self._limits)
+        return output
+
+    async def _execute(
+        self,
+        target: Target,
+        work: Callable[[Context], Result],
+        outbox: Outbox | None = None,
+        observer: Callable[[str, dict[str, Any]], None] | None = None,
+    ) -> Result:
+        await self._admit()
+        loop = asyncio.get_running_loop()
+        call = Call(
+            target.namespace,
+            Grants.of(self._services.settings, [target.namespace]),
+            deadline=time.monotonic() + self._limits.timeout,
+            time_limit=self._limits.describe("timeout"),
+            observer=observer,
+        )
+        csi = BlockingCsi(HostCsi(self._services, call), loop)
+        show = (lambda text: observer("print", {"text": text})) if observer else None
+        prints = Prints(str(target), self._limits, show)
+
+        def write(item: OutputItem) -> None:
+            if outbox is None:
+                raise SkillMisbehaved("The skill wrote to a stream outside a streaming call.")
+            outbox.write(item, call)
+
+        def finish(thread: asyncio.Future[Result]) -> None:
+            # The slot is free only once the thread is, even if the caller left before.
+            self._running.discard(csi)
+            self._slots.release()
+            prints.flush()
+            thread.exception()
+
+        self._running.add(csi)
+        context = Context(call, csi, write, prints.write)
+        thread = loop.run_in_executor(self._threads, contextvars.copy_context().run, work, context)
+        thread.add_done_callback(finish)
+        # A little late, since the loop's clock is coarse and `Call.check` must see the deadline.
+        timer = loop.call_later(self._limits.timeout + 0.01, csi.close)
+        try:
+            await asyncio.wait([thread])
+            return thread.result()
+        except Interrupted:
+            if self._stopped:
+                raise Overloaded(_STOPPED) from None
+            raise
+        finally:
+            timer.cancel()
+            csi.close()
+
+    async def _admit(self) -> None:
+        self.check_capacity()
+        self.waiting += 1
+        try:
+            await self._slots.acquire()
+        finally:
+            self.waiting -= 1
+        if self._stopped:
+            self._slots.release()
+            raise Overloaded(_STOPPED)
+
+    @contextmanager
+    def _reported(self, target: Target) -> Iterator[None]:
+        started, status = time.monotonic(), "runtime_error"
+        with self._services.tracer.start_as_current_span(
+            f"skill {target}",
+            attributes={"skill.namespace": target.namespace, "skill.name": target.name},
+            # An exception's message may quote the input.
+            record_exception=False,
+            set_status_on_exception=False,
+        ) as span:
+            try:
+                yield
+                status = "ok"
+            except HostError as error:
+                if isinstance(error, (SkillRaised, SkillMisbehaved)):
+                    status = "logic_error"
+                details = {"skill": str(target), "traceback": getattr(error, "traceback", "")}
+                log.warning("%s failed: %s", target, error, extra=details)
+                span.set_attribute("error.type", type(error).__name__)
+                span.set_status(StatusCode.ERROR)
+                raise
+            finally:
+                seconds = time.monotonic() - started
+                self._services.metrics.skill_run(target.namespace, target.name, status, seconds)

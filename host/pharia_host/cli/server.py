@@ -1,0 +1,86 @@
+"""Run the app on uvicorn until it is told to stop, or cannot start."""
+
+import asyncio
+import math
+import signal
+import socket
+
+import click
+import uvicorn
+import uvloop
+from fastapi import FastAPI
+
+from ..api.state import Host
+from ..app import create_app
+from ..config.settings import Settings
+from .banner import banner
+
+
+def serve(settings: Settings) -> None:
+    app = create_app(settings)
+    with _listen(settings) as listener:
+        # After draining, uvicorn raises the signal again. Caught here, it makes a clean exit.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+        uvloop.run(_Server(app, settings, listener).run_and_report())
+
+
+def _listen(settings: Settings) -> socket.socket:
+    address = settings.bind.strip("[]")
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        return socket.create_server((address, settings.port), family=family, backlog=2048)
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        raise click.ClickException(
+            f"Cannot listen on {settings.bind}:{settings.port}: {cause}. "
+            "Choose another address with --port or --bind."
+        ) from None
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: FastAPI, settings: Settings, listener: socket.socket) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="on",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            # Longer than the idle timeouts of clients and proxies, so that they close first.
+            timeout_keep_alive=75,
+            # The time to drain, and a little for the calls that it ends to answer.
+            timeout_graceful_shutdown=math.ceil(settings.drain_timeout) + 2,
+        )
+        super().__init__(config)
+        self._app, self._listener = app, listener
+        self._failure: Exception | None = None
+
+    async def run_and_report(self) -> None:
+        await self.serve([self._listener])
+        if self._failure:
+            raise self._failure
+
+    async def main_loop(self) -> None:
+        announcement = asyncio.create_task(self._announce(self._app.state.host))
+        try:
+            await super().main_loop()
+        finally:
+            announcement.cancel()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        host: Host = self._app.state.host
+        asyncio.get_running_loop().call_later(host.settings.drain_timeout, host.runner.stop)
+        await super().shutdown(sockets)
+
+    async def _announce(self, host: Host) -> None:
+        address, port = self._listener.getsockname()[:2]
+        address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        click.echo(f"Starting on {url}")
+        try:
+            await host.started
+        except Exception as error:
+            self._failure, self.should_exit = error, True
+        else:
+            click.echo(await banner(host, url))
