@@ -1,5 +1,6 @@
 """The device that models run on, and the defaults that follow from it."""
 
+import gc
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,7 @@ class Device:
         """For all models together. Call it with the weights in place and the old caches gone."""
         if not self.cuda:
             return wanted or min(4 * GIB, psutil.virtual_memory().total // 4)
+        gc.collect()
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(self.torch)
         # The rest is for activations, gathered pages, logits and graphs.

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from ..constraints.matching import PARSER_LIMITS
 from ..errors import InvalidRequest
 
 LARGE_GRAMMAR = 16_384
@@ -91,8 +92,7 @@ class Grammars:
         )
 
     def _compile(self, grammar: str) -> LLMatcher:
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._vocabulary.tokenizer, grammar, log_level=0, limits=limits)
+        matcher = LLMatcher(self._vocabulary.tokenizer, grammar, log_level=0, limits=PARSER_LIMITS)
         # Much of the work, and some of the errors, come only with the first mask.
         matcher.compute_bitmask()
         _check(matcher)

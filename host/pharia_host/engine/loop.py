@@ -1,6 +1,5 @@
 """The step loop: take in what has arrived, step each model that has work, report."""
 
-import gc
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -72,6 +71,9 @@ class Loop:
                 self._report()
                 self._threads.adjust()
 
+    def describe(self, name: str) -> str:
+        return self._models[name].network.describe()
+
     def _handle(self, event: Event) -> None:
         number = event.task.number if isinstance(event, Compiled) else event.id
         try:
@@ -129,18 +131,16 @@ class Loop:
             # The caches give way to the weights, and then share what there is equally.
             for other in caching:
                 other.resize(0)
-            gc.collect()
             try:
                 model = Model(spec, load_network(spec, device), device)
                 caching.append(model)
             finally:
-                gc.collect()
                 total = device.cache_size(self._settings.cache_size)
                 for other in caching:
                     other.resize(total // len(caching))
         self._models[spec.name] = model
         self._threads.adjust()
-        log.info("Loaded model '%s': %s.", spec.name, model.network.describe())
+        log.info("Loaded model '%s': %s.", spec.name, self.describe(spec.name))
         return model.info
 
     def _report(self) -> None:

@@ -1,5 +1,6 @@
 """The engine's process: one thread listens to the host while the main one runs the loop."""
 
+import gc
 import logging
 import os
 import pickle
@@ -37,6 +38,7 @@ def main(descriptor: int, settings: EngineSettings) -> NoReturn:
         # Importing torch takes seconds, and the host's death must be noticed meanwhile too.
         from .loop import Loop
 
+        gc.freeze()  # Or each full collection would stall a step to walk through all of torch.
         Loop(settings, events, send).run()
     except Exception:
         log.exception("The engine cannot go on.")

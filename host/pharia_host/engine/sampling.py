@@ -39,8 +39,10 @@ def sample(logits: Tensor, draws: list[Draw]) -> Tensor:
     warm = [row for row, draw in enumerate(draws) if draw.sampling.temperature >= COLDEST]
     if warm:
         rows, draws = upload(warm, logits.device), [draws[row] for row in warm]
-        heat = upload([[d.sampling.temperature] for d in draws], logits.device, np.float32)
-        probabilities = logits.index_select(0, rows).div_(heat.clamp(max=1e30)).softmax(-1)
+        heat = upload(
+            [[min(d.sampling.temperature, 1e30)] for d in draws], logits.device, np.float32
+        )
+        probabilities = logits.index_select(0, rows).div_(heat).softmax(-1)
         tokens.index_copy_(0, rows, _race(_truncate(probabilities, draws), draws))
     return tokens
 

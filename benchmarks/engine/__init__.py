@@ -1,0 +1,1 @@
+"""The engine beside other servers. See `__main__`."""

@@ -1,0 +1,96 @@
+"""The fixed-shape step that a GPU replays, run on the CPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pharia_host.config.engine import EngineSettings
+from pharia_host.engine import check
+from pharia_host.engine.device import open_device
+from pharia_host.engine.networks.graphs import Recorder
+from tests.support.checkpoints import tiny_checkpoint
+
+from .reference import Reference, engine_for, generate, mixed_jobs, reply, tokens
+
+
+def with_graphs(folder, **settings):
+    device = replace(open_device(EngineSettings(device="cpu", step_tokens=20)), graphs=True)
+    return engine_for(folder, device=device, **settings)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """For each recorded shape, how often it was replayed."""
+    counts = []
+
+    def record(self, function):
+        index = len(counts)
+        counts.append(0)
+
+        def replay():
+            counts[index] += 1
+            function()
+
+        function()
+        return replay
+
+    monkeypatch.setattr(Recorder, "record", record)
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [("qwen3", {}), ("mistral", {"sliding_window": 8}), ("solar_open", {})],
+)
+def test_fixed_shapes_equal_the_plain_forward_pass(tmp_path, replays, caplog, architecture, config):
+    engine = with_graphs(tiny_checkpoint(tmp_path, architecture, **config), cache_size=100_000)
+    Reference(tmp_path).check_all(engine, *mixed_jobs(), generate(tokens(120, 9), 30))
+    assert sum(replays) > 3 * len(replays) > 0
+    assert "without CUDA graphs" not in caplog.text
+
+
+def test_forced_tokens_fit_into_a_fixed_shape(tiny, replays):
+    job = generate(tokens(9), 40, grammar='start: /[a-z]/ "forced" /[a-z]{4}/')
+    engine = with_graphs(tiny)
+    before = sum(replays)
+    [steps] = engine.run(job)
+    assert sum(replays) - before == len(steps) == 5
+    assert reply(steps) == reply(engine_for(tiny).run(job)[0])
+
+
+def _stale(self, function):
+    function()
+    return lambda: None
+
+
+def _refused(self, function):
+    raise RuntimeError("operation not permitted when stream is capturing")
+
+
+@pytest.mark.parametrize(("record", "reason"), [(_stale, "differs"), (_refused, "not permitted")])
+def test_a_bad_graph_is_dropped_at_the_start_with_a_warning(
+    tiny, reference, monkeypatch, caplog, record, reason
+):
+    monkeypatch.setattr(Recorder, "record", record)
+    engine = with_graphs(tiny)
+    assert "without CUDA graphs" in caplog.text
+    assert reason in caplog.text
+    reference.check_all(engine, *mixed_jobs())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_self_check_passes_on_the_cpu(capsys, dtype):
+    assert check.main(["--device", "cpu", "--dtype", dtype, "--size", "tiny"]) == 0
+    assert "FAILED" not in capsys.readouterr().out
+
+
+def test_the_self_check_notices_wrong_attention(capsys, monkeypatch):
+    monkeypatch.setattr("torch.polar", lambda size, angles: torch.complex(size, 0 * angles))
+    assert check.main(["--device", "cpu", "--size", "tiny"]) == 1
+    assert "FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU: the CUDA path is unmeasured")
+def test_the_self_check_passes_on_the_gpu():
+    assert check.main(["--device", "cuda"]) == 0
