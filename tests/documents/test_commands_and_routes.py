@@ -127,6 +127,15 @@ def test_a_wrong_command_says_why(index, arguments, status, cause):
     assert cause in result.stderr
 
 
+def test_a_terminal_gets_a_bar_and_the_problems_as_they_are(index, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    result = index("add", "a/b", "[red]missing.txt")
+    assert "━━━" in result.stderr
+    assert "Not added: [red]missing.txt: no such file" in result.stderr
+    assert result.stdout == "a/b: 0 added, 0 replaced, 0 unchanged, 1 failed\n"
+
+
 def test_a_document_is_put_read_replaced_and_deleted(admin):
     url = "open/life/docs/a/b ü.html"
     page = "<title>Été</title><p>Café".encode("cp1252")

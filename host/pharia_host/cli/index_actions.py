@@ -157,8 +157,10 @@ def _progress(title: str) -> Iterator[Callable[[str, float | None], None]]:
 def _say(text: str, *, err: bool = False) -> None:
     """Documents and their names come from anywhere, and must not drive the terminal."""
     stream = sys.stderr if err else sys.stdout
-    encoded = without_control_codes(text).encode(stream.encoding, errors="backslashreplace")
-    print(encoded.decode(stream.encoding), file=stream)
+    # While a bar shows, the stream is a stand-in without an encoding.
+    encoding = stream.encoding or "utf-8"
+    encoded = without_control_codes(text).encode(encoding, errors="backslashreplace")
+    print(encoded.decode(encoding), file=stream)
 
 
 def _print_json(value: Any) -> None:

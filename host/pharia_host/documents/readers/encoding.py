@@ -68,7 +68,7 @@ def _wide_encoding(data: bytes) -> str | None:
     # Without a mark, UTF-16 shows by its ASCII characters, which have a zero byte on one side.
     sample = data[:4096]
     even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > max(len(sample) // 20, 10 * min(even, odd)):
+    if len(data) % 2 == 0 and max(even, odd) > max(1, len(sample) // 20, 10 * min(even, odd)):
         return "utf-16-be" if even > odd else "utf-16-le"
     return None
 
