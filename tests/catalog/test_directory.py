@@ -45,7 +45,7 @@ async def test_a_bad_file_is_reported_by_name_while_the_rest_are_served(serve, f
     save(folder / "good.wasm", answering(1))
     save(folder / "junk.wasm", "hello")
     save(folder / "needy.wasm", unlinkable())
-    for ignored in ("notes.txt", ".hidden.wasm", "plain.py"):
+    for ignored in ("notes.txt", ".hidden.wasm", "line\nbreak.wasm", "plain.py"):
         save(folder / ignored, "")
     async with serve() as served:
         assert served.catalog.names() == ["local/good", "local/junk", "local/needy"]

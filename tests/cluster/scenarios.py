@@ -38,6 +38,10 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    # Or Ray would save a token of its own in the home folder.
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "for-these-tests-only")
+    monkeypatch.setenv("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "0")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("PHARIA_DATA_DIR", str(tmp_path / "data"))
     # Not under tmp_path, which is too long for the path of a socket.
@@ -88,7 +92,7 @@ def calls_by_replica():
 
 @contextmanager
 def load(http):
-    """Calls `team/it` from many threads. Yields the growing list of answers, `None` for a failure."""
+    """Calls `team/it` from many threads. Yields the answers so far, `None` for a failure."""
     answers, done = [], threading.Event()
 
     def call():
@@ -119,7 +123,8 @@ def test_one_command_serves_from_two_replicas_and_replaces_a_killed_one(http):
         """)
         with running([*PHARIA_HOST, "cluster", "--replicas", "2"], f"Ready on {URL}") as command:
             assert http.get("/ready").status_code == 200
-            assert listening_beyond_loopback() == []
+            # Ray always gives a replica one port on every address, behind Ray's own token.
+            assert sorted(listening_beyond_loopback()) == sorted(p.pid for p in replicas())
             assert 8265 not in {c.laddr.port for c in psutil.net_connections()}, "the dashboard"
             check_model_and_index(http)
             with load(http) as answers:
@@ -146,7 +151,7 @@ def test_one_command_serves_from_two_replicas_and_replaces_a_killed_one(http):
 def listening_beyond_loopback():
     listeners = [c for c in psutil.net_connections() if c.status == psutil.CONN_LISTEN]
     return [
-        (psutil.Process(c.pid).cmdline()[:3], c.laddr)
+        c.pid
         for c in listeners
         if not ipaddress.ip_address(c.laddr.ip.removeprefix("::ffff:")).is_loopback
     ]
@@ -216,8 +221,23 @@ def test_existing_cluster_is_joined_and_told_why_replicas_cannot_start(existing_
     Path("config.toml").write_text(NO_MODEL)
     Path("it.wasm").write_bytes(answering(1))
     join = [*PHARIA_HOST, "cluster", ".", "--address", "auto", "--detach"]
-    failed = subprocess.run([*join, "--model", "default=./absent"], capture_output=True, text=True)
-    assert failed.returncode == 1
-    assert re.search(r"Error: The replicas did not start\..*absent", failed.stderr), failed.stderr
+    failure = refusal([*join, "--model", "default=./absent"])
+    assert re.match(r"The replicas did not start\. Model 'default' cannot be .*absent", failure)
     subprocess.run(join, check=True)
     assert http.post("/v1/skills/local/it/run", json={}).json() == 1
+
+
+def test_one_command_names_what_stands_in_its_way():
+    Path("config.toml").write_text(NO_MODEL)
+    assert "no token is set" in refusal([*PHARIA_HOST, "cluster", "--bind", "0.0.0.0"])
+    too_many = ["--device", "cuda", "--replicas", "99"]
+    assert "of the 99 replicas" in refusal([*PHARIA_HOST, "cluster", *too_many])
+    with socket.create_server(("127.0.0.1", 8081)):
+        assert "cannot listen on 127.0.0.1:8081" in refusal([*PHARIA_HOST, "cluster"])
+
+
+def refusal(command):
+    failed = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    print(failed.stdout, failed.stderr)
+    assert failed.returncode == 1
+    return re.findall("(?m)^Error: (.*)", failed.stderr)[-1]

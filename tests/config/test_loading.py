@@ -98,6 +98,8 @@ def test_a_config_written_for_pharia_engine_keeps_working(load, caplog):
         log-level = "WARN,hyper=off"
         memory-request = "2Gi"
         memory-limit = "8Gi"
+        wasmtime-cache-dir = "/var/cache/skills"
+        wasmtime-cache-size-limit = "1Gi"
         authorization-url = ""
         use-pooling-allocator = true
         openai-inference = { url = "http://localhost:8000/v1", token = "t" }
@@ -109,6 +111,8 @@ def test_a_config_written_for_pharia_engine_keeps_working(load, caplog):
     assert (settings.bind, settings.port, settings.serves_drafts) == ("0.0.0.0", 8082, False)
     assert (settings.namespace_update_interval, settings.log_level) == (90, "warning")
     assert settings.skill_cache.memory == 512 << 20
+    assert settings.cache_dir == Path("/var/cache/skills")
+    assert settings.limits.compile_cache == 1 << 30
     assert settings.openai_inference.url == "http://localhost:8000/v1"
     assert settings.namespaces["team"].config_url == Path("namespace.toml").absolute().as_uri()
     assert "`use-pooling-allocator` in config.toml has no effect" in caplog.text
@@ -145,6 +149,7 @@ def test_a_hosted_service_stops_the_start_with_what_to_use_instead(refusal, key,
         ("limits = 3", "`limits` should be a table"),
         ('token = "hunter2', "Cannot read config.toml: it is not valid TOML"),
         ("[namespaces.My_Team]", "lower-case letters"),
+        (TEAM + 'base-repository = "Acme"', "'Acme' cannot be a name in a registry"),
         (TEAM + 'directory = "x"', "`directory` and `skills` exclude each other"),
         (TEAM + 'registry-password = "hunter2"', "give both"),
         (TEAM.replace("ghcr.io", "ada:hunter2@ghcr.io"), "no scheme or credentials"),

@@ -112,6 +112,7 @@ def test_slips_get_one_line(refusal, registry):
     assert "set SKILL_REGISTRY" in refusal("publish greet")
     assert "lower-case" in refusal(f"publish greet -R {registry.host} -n Greet")
     assert "pass --token" in refusal(f"publish greet -R {registry.host} -u ada")
+    assert "SSL_CERT_FILE" in refusal(f"pull {registry.host}/x", SSL_CERT_FILE="absent.pem")
     assert "greet:v9 does not exist" in refusal(f"pull {registry.host}/greet:v9")
 
 

@@ -16,9 +16,12 @@ log = logging.getLogger(__name__)
 
 DraftStamp = Callable[[Path], int | None]
 
-# A name comes from a URL, so it must not be able to leave the folder.
-_STEM = re.compile(r"[^./\\\0][^/\\\0]*")
 _TEST = re.compile(r"test_.*|.*_test|tests?|conftest")
+
+
+def _is_stem(name: str) -> bool:
+    """A name comes from a URL, so it must not be able to leave the folder."""
+    return name.isprintable() and re.fullmatch(r"[^./\\][^/\\]*", name) is not None
 
 
 class Directory:
@@ -77,7 +80,7 @@ class Directory:
         return slot
 
     def _versions(self, name: str) -> list[FileVersion]:
-        if not _STEM.fullmatch(name):
+        if not _is_stem(name):
             return []
         found = [component_file(self._folder / f"{name}.wasm")]
         if not _TEST.fullmatch(name):
@@ -102,7 +105,7 @@ class Directory:
         return stems
 
     def _advice(self, name: str) -> str:
-        if not _STEM.fullmatch(name) or not component_file(self._folder / f"{name}.py"):
+        if not _is_stem(name) or not component_file(self._folder / f"{name}.py"):
             return ""
         if self._draft_stamp is None:
             return f"Drafts are off here: build {name}.py, or set `drafts = true`."

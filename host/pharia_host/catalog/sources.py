@@ -96,9 +96,8 @@ class RegistrySource:
         self._pulls = asyncio.Semaphore(_PULLS_AT_ONCE)
         user, password = settings.registry_user, settings.registry_password
         credentials = Credentials(user, password.get_secret_value()) if user and password else None
-        with _as_unavailable():
-            host = Reference.join(*self._prefix, "skill").registry
-            self._registry = Registry(host, credentials, plain_http=settings.registry_plain_http)
+        host = Reference.join(*self._prefix, "skill").registry
+        self._registry = Registry(host, credentials, plain_http=settings.registry_plain_http)
 
     async def newest(self, entry: SkillEntry) -> Version:
         with _as_unavailable():

@@ -65,7 +65,7 @@ def cluster(
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     if address is None:
-        # Despite its name, this keeps Ray's own ports on loopback on every system.
+        # Despite its name, this makes Ray's node listen on loopback, on every system.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     from ..cluster.launch import deployed
 

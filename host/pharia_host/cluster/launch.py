@@ -2,11 +2,13 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import ray
 from ray import serve
+from ray.exceptions import RayError
 
 from ..api.auth import check_exposure
 from ..config.loading import ConfigError
@@ -66,9 +68,19 @@ def _deploy(settings: Settings, planned: Plan) -> None:
             http_options={"host": settings.bind.strip("[]"), "port": settings.port},
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
+    except (RayError, RuntimeError, TimeoutError) as error:
+        raise Unavailable(
+            f"Ray Serve cannot listen on {settings.bind}:{settings.port}. {_last_line(str(error))}"
+        ) from None
+    try:
         serve.run(deployment(settings, planned), name=NAME)
     except RuntimeError as error:
-        # Ray's message is a traceback from another process, and its last line is the cause.
-        log.debug("%s", error)
-        cause = str(error).strip().rpartition("\n")[2]
+        failed = serve.status().applications.get(NAME)
+        reports = [status.message for status in failed.deployments.values()] if failed else []
+        cause = _last_line("".join(reports) or str(error))
         raise Unavailable(f"The replicas did not start. {cause}") from None
+
+
+def _last_line(report: str) -> str:
+    """Ray reports a traceback from another process, which ends with the cause."""
+    return re.sub(r"^[\w.]+: ", "", report.strip().rpartition("\n")[2])

@@ -84,7 +84,7 @@ def _read(file: Path) -> Table:
 
 def _layer(origin: str, given: Table, base: Path) -> _Layer:
     try:
-        table = pharia_engine.translate(conform(given, Settings, base), origin)
+        table = pharia_engine.translate(conform(given, Settings, base), origin, base)
     except (ValueError, RuntimeError) as error:  # `expanduser` raises the latter.
         raise ConfigError(f"In {origin}: {error}") from None
     if isinstance(models := table.get("models"), dict):

@@ -8,6 +8,9 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, SecretStr, field_validator, model_validator
 
+from pharia_skill.registry.errors import RegistryError
+from pharia_skill.registry.reference import Reference
+
 from .section import Section
 from .tools import McpServer, NativeTool
 
@@ -131,13 +134,14 @@ class NamespaceSettings(Section):
             raise ValueError("list URLs such as http://HOST:PORT/PATH") from None
         return urls
 
-    @field_validator("registry")
-    @classmethod
-    def _host_alone(cls, registry: str | None) -> str | None:
-        host = r"(\[[0-9a-fA-F:]+\]|\w[\w.-]*)(:\d{1,5})?"
-        if registry is not None and not re.fullmatch(f"{host}(/[\\w./-]*)?", registry):
-            raise ValueError('write a host such as "ghcr.io", with no scheme or credentials')
-        return registry
+    @model_validator(mode="after")
+    def _names_a_repository(self) -> Self:
+        try:
+            if self.registry is not None:
+                Reference.join(self.registry, self.base_repository, "skill")
+        except RegistryError as error:
+            raise ValueError(str(error)) from None
+        return self
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:

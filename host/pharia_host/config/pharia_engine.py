@@ -2,6 +2,7 @@
 
 import logging
 import re
+from pathlib import Path
 
 from pydantic import ByteSize, TypeAdapter
 
@@ -24,16 +25,17 @@ _HOSTED = {
 _WITHOUT_EFFECT = {
     "pharia-ai-feature-set": "every feature is on",
     "use-pooling-allocator": "instances are allocated on demand",
-    "wasmtime-cache-dir": "compiled components are kept under `cache-dir`",
-    "wasmtime-cache-size-request": "the compile cache bounds itself",
-    "wasmtime-cache-size-limit": "the compile cache bounds itself",
 }
+# Of each pair, the first that is set counts.
 _MEMORY = ("memory-request", "memory-limit")
+_DISK = ("wasmtime-cache-size-request", "wasmtime-cache-size-limit")
 
-KEYS = frozenset({*_HOSTED, *_WITHOUT_EFFECT, *_MEMORY, "kernel-address"})
+KEYS = frozenset(
+    {*_HOSTED, *_WITHOUT_EFFECT, *_MEMORY, *_DISK, "kernel-address", "wasmtime-cache-dir"}
+)
 
 
-def translate(given: Table, origin: str) -> Table:
+def translate(given: Table, origin: str, base: Path) -> Table:
     """`given` in our own keys. Raises `ValueError` for a key that we cannot honour."""
     theirs = {key: value for key, value in given.items() if key in KEYS and value not in ("", {})}
     for key in sorted(theirs.keys() & _HOSTED.keys()):
@@ -53,6 +55,10 @@ def translate(given: Table, origin: str) -> Table:
             ) from None
     if key := next((key for key in _MEMORY if key in theirs), ""):
         ours["skill-cache"] = {"memory": _quantity(key, str(theirs[key])) // 4}
+    if key := next((key for key in _DISK if key in theirs), ""):
+        ours["limits"] = {"compile-cache": _quantity(key, str(theirs[key]))}
+    if "wasmtime-cache-dir" in theirs:
+        ours["cache-dir"] = base / str(theirs["wasmtime-cache-dir"])
     merged: Table = merge(ours, {key: value for key, value in given.items() if key not in KEYS})
     return merged
 

@@ -19,6 +19,7 @@ from .reference import is_loopback
 _CONNECT_SECONDS = 4
 _ANSWER_SECONDS = 8
 _MAX_REDIRECTS = 10
+_NO_TLS = "it does not speak HTTPS"
 # The size of manifest that the distribution specification asks everyone to take.
 _MAX_DOCUMENT = 4 << 20
 
@@ -44,29 +45,20 @@ class Session:
         self._plain_http = plain_http
         self._login: Credentials | None = None
         self._authorizations: dict[str, str] = {}
-        with self._explained():
-            host = "registry-1.docker.io" if registry in DOCKER_HUB else registry
-            self._secure = httpx.URL(f"https://{host}")
-            self._loopback = is_loopback(self._secure.host)
-            # No proxy can reach our loopback, but SSL_CERT_FILE still counts there.
-            self._http = httpx.AsyncClient(
-                verify=_trusted(),
-                trust_env=not self._loopback,
-                limits=httpx.Limits(max_connections=None),
-            )
-        self._insecure = httpx.URL(f"http://{host}")
-        self._base = None if self._loopback else self._secure
-        if plain_http:
-            self._base = self._insecure
+        self._http: httpx.AsyncClient | None = None
+        self._base: httpx.URL | None = None
+        self._host = "registry-1.docker.io" if registry in DOCKER_HUB else registry
+        self._loopback = is_loopback(re.sub(r":\d+$", "", registry).strip("[]"))
 
     async def close(self) -> None:
-        await self._http.aclose()
+        if self._http is not None:
+            await self._http.aclose()
 
     @asynccontextmanager
     async def open(self, request: Request, scope: str) -> AsyncIterator[httpx.Response]:
         """The unread response, after any login and redirects."""
         with self._explained():
-            base = self._base = self._base or await self._probe()
+            base = self._base = self._base or await self._find_base()
             request = replace(request, url=base.join(request.url))
             response = await self._follow(request, base, self._authorizations.get(scope))
             # Only the registry itself may ask for a login, not a host that it redirects to.
@@ -86,14 +78,17 @@ class Session:
         detail = await self._detail(response)
         return RegistryError(f"{self.registry} answered {status} when {doing}{detail}.")
 
-    async def _probe(self) -> httpx.URL:
-        """A registry on loopback may speak either scheme. A TLS server hangs up, or says 400."""
+    async def _find_base(self) -> httpx.URL:
+        secure, insecure = (httpx.URL(f"{scheme}://{self._host}") for scheme in ("https", "http"))
+        if self._plain_http or not self._loopback:
+            return insecure if self._plain_http else secure
+        # A registry on loopback may speak either scheme. A TLS server hangs up, or says 400.
         with suppress(httpx.ReadError, httpx.RemoteProtocolError):
-            if await self._ping(self._insecure) != 400:
-                return self._insecure
+            if await self._ping(insecure) != 400:
+                return insecure
         # A server that is going down also hangs up, so only an answer settles the matter.
-        await self._ping(self._secure)
-        return self._secure
+        await self._ping(secure)
+        return secure
 
     async def _ping(self, base: httpx.URL) -> int:
         response = await self._send(Request("GET", base.join("/v2/")), None)
@@ -123,6 +118,7 @@ class Session:
         headers = {"User-Agent": "pharia-skill", **request.headers}
         if authorization is not None:
             headers["Authorization"] = authorization
+        http = self._http = self._http or _client(use_proxy=not self._loopback)
         timeout = httpx.Timeout(request.patience, connect=_CONNECT_SECONDS)
 
         async def attempt() -> httpx.Response:
@@ -134,7 +130,7 @@ class Session:
                 content=request.body() if callable(request.body) else request.body,
                 extensions={"timeout": timeout.as_dict()},
             )
-            return await self._http.send(outgoing, stream=True)
+            return await http.send(outgoing, stream=True)
 
         # A kept connection may have been closed just now.
         with suppress(httpx.ReadError, httpx.RemoteProtocolError):
@@ -227,7 +223,10 @@ class Session:
         try:
             yield
         except (httpx.HTTPError, httpx.InvalidURL, ssl.SSLError) as error:
-            raise RegistryError(f"Cannot reach {self.registry}: {explain(error)}.") from None
+            cause = explain(error)
+            if cause == _NO_TLS and not self._loopback:
+                cause += "; `--plain-http`, or a namespace's `registry-plain-http`, allows HTTP"
+            raise RegistryError(f"Cannot reach {self.registry}: {cause}.") from None
 
 
 async def read_document(response: httpx.Response) -> bytes:
@@ -249,7 +248,7 @@ def explain(error: BaseException) -> str:
                 "SSL_CERT_FILE can name your own authority"
             )
         if isinstance(cause, ssl.SSLError) and isinstance(error, httpx.ConnectError):
-            return "it does not speak HTTPS, and plain HTTP was not asked for"
+            return _NO_TLS
         if isinstance(cause, socket.gaierror):
             return "its name does not resolve"
         cause = cause.__cause__ or cause.__context__
@@ -262,13 +261,16 @@ def explain(error: BaseException) -> str:
     return type(error).__name__
 
 
-def _trusted() -> ssl.SSLContext:
+def _client(use_proxy: bool) -> httpx.AsyncClient:
     try:
-        return httpx.create_ssl_context()
+        # Passed by hand, so that SSL_CERT_FILE counts even where the proxy variables do not.
+        trusted = httpx.create_ssl_context()
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=20)
+        return httpx.AsyncClient(verify=trusted, trust_env=use_proxy, limits=limits)
     except OSError:
-        raise RegistryError(
-            "SSL_CERT_FILE does not name a readable file of certificates."
-        ) from None
+        raise RegistryError("SSL_CERT_FILE names no readable file of certificates.") from None
+    except (ValueError, ImportError):
+        raise RegistryError("The proxy in the environment is no http(s):// proxy.") from None
 
 
 def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
