@@ -37,7 +37,7 @@ TASKS = [
                 ],
             ),
             "shipping": (
-                "shipping, parcels, couriers and other delivery matters",
+                "the people who look after shipping and delivery",
                 [
                     "My parcel has been stuck at the depot for a week.",
                     "The courier left the box at the wrong house.",
@@ -58,7 +58,7 @@ TASKS = [
         "What is this headline about?",
         {
             "sports": (
-                "sports, matches and the athletes who play them",
+                "something that happened in the world of sports",
                 [
                     "Late penalty sends the home side into the cup final",
                     "Teenager breaks the national record over 400 metres",
@@ -74,7 +74,7 @@ TASKS = [
                 ],
             ),
             "science": (
-                "science, research and what it has discovered",
+                "a piece of recent news from the field of science",
                 [
                     "Telescope finds water vapour on a distant planet",
                     "Biologists map every neuron of a fruit fly",
@@ -104,7 +104,7 @@ TASKS = [
                 ],
             ),
             "negative": (
-                "negative, as the customer was let down by it",
+                "all in all, and for the most part, negative",
                 [
                     "Cold soup, a rude waiter and a huge bill.",
                     "The handle snapped on the second day.",
@@ -122,7 +122,7 @@ TASKS = [
                 ["Will I need an umbrella tomorrow?", "How cold is it going to be tonight?"],
             ),
             "music": (
-                "music to be played from the user's own library",
+                "finding and playing some of the user's music",
                 ["Put on some quiet jazz.", "Skip this song and play the next album."],
             ),
             "cooking": (
@@ -130,7 +130,7 @@ TASKS = [
                 ["How long do I boil an egg?", "What can I make with leeks and potatoes?"],
             ),
             "travel": (
-                "travel plans such as flights, trains and hotels",
+                "making plans and bookings for future travel",
                 ["Book me a flight to Lisbon.", "Find a hotel near the station in Lyon."],
             ),
             "alarm": (

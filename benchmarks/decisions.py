@@ -42,12 +42,12 @@ async def picks(model: Likelihoods, state: str, ask: object, options: list[str])
     prompt = model.answer_prompt([Message.user(text)]) + model.tokenizer.encode("Answer:")
     candidates = [model.tokenizer.encode(f" {letter}")[-1] for letter in letters]
     job = jobs.Score(model.model, prompt, len(prompt), candidates=candidates)
-    asked = Asked(model.model, state, "question", Choice(str(ask), options), CALLER)
+    asked = Asked(model.model, state, Choice(str(ask), options), CALLER)
     by_letter, (measured, _) = await asyncio.gather(model.engine.score(job), model.measure(asked))
     scores = (
         by_letter.candidates,
-        [option.given_state for option in measured],
-        [option.given_state / option.tokens for option in measured],
+        [sum(option.given_state) for option in measured],
+        [statistics.fmean(option.given_state) for option in measured],
         [option.gain for option in measured],
     )
     return [options[row.index(max(row))] for row in scores]
@@ -73,7 +73,8 @@ async def count(model: Likelihoods) -> tuple[Counter[tuple[str, str]], Counter[s
                     now = [padded.index(pick) for pick in await picks(model, state, ask, padded)]
                     moved = [a != options.index(b) for a, b in zip(now, usual, strict=True)]
                     note("changed by length", moved)
-                    note("right, one option long", [pick == right for pick in now])
+                    which = "the right" if at == right else "a wrong"
+                    note(f"right, {which} option long", [pick == right for pick in now])
     return hits, trials
 
 

@@ -16,7 +16,7 @@ class Team(StrEnum):
 
 
 class Ticket(BaseModel):
-    text: str = Field(min_length=1, examples=["You charged my card twice this month."])
+    text: str = Field(min_length=1, examples=["The app crashes when I open the settings."])
 
 
 class Routing(BaseModel):

@@ -2,9 +2,9 @@ from pharia_skill.testing import ScriptedCsi
 from skills.route import Team, Ticket, route
 
 
-def test_a_double_charge_goes_to_billing(host_csi):
-    routing = route(host_csi, Ticket(text="You charged my card twice this month."))
-    assert routing.team == Team.BILLING
+def test_a_crash_goes_to_the_software_team(host_csi):
+    routing = route(host_csi, Ticket(text="The app crashes when I open the settings."))
+    assert routing.team == Team.SOFTWARE
 
 
 def test_a_close_call_is_left_to_a_person():

@@ -9,8 +9,11 @@ import openai
 import pytest
 from pydantic import BaseModel, Field
 
+# The client has deprecated its `completions`.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-CHAT = {"model": "default", "messages": QUESTION, "max_tokens": 8}
+CHAT = {"model": "default", "messages": QUESTION, "max_tokens": 7}
 COMPLETION = {"model": "default", "prompt": "The capital of France is", "max_tokens": 5}
 
 
@@ -35,8 +38,8 @@ def test_a_chat_reply_has_the_fields_that_the_client_declares(answer):
     (choice,) = answer.choices
     assert "Paris" in choice.message.content
     assert (answer.model, choice.message.role) == ("default", "assistant")
-    assert (choice.finish_reason, answer.usage.completion_tokens) == ("length", 8)
-    assert answer.usage.total_tokens == answer.usage.prompt_tokens + 8
+    assert (choice.finish_reason, answer.usage.completion_tokens) == ("length", 7)
+    assert answer.usage.total_tokens == answer.usage.prompt_tokens + 7
 
 
 def test_chat_logprobs_spell_the_reply(answer):
@@ -54,7 +57,7 @@ def test_a_stream_joins_to_the_unstreamed_reply(client, answer):
         chunks = [event.chunk for event in stream if event.type == "chunk"]
         joined = stream.current_completion_snapshot
     assert joined.choices[0].message.content == answer.choices[0].message.content
-    assert len(joined.choices[0].logprobs.content) == 8
+    assert len(joined.choices[0].logprobs.content) == 7
     assert (chunks[-1].choices, chunks[-1].usage) == ([], answer.usage)
     assert len({chunk.id for chunk in chunks}) == 1
 
@@ -84,11 +87,11 @@ def test_a_seed_repeats_its_choices_and_they_differ_from_each_other(client):
 
 
 def test_several_prompts_give_their_choices_in_order(client):
-    prompts = ["The capital of France is", "The capital of Italy is"]
-    reply = client.completions.create(**COMPLETION | {"prompt": prompts}, stop=".")
+    prompts = ["The capital of France is", "One, two, three,"]
+    reply = client.completions.create(**COMPLETION | {"prompt": prompts}, stop=[".", ","])
     assert [(c.index, c.text, c.finish_reason) for c in reply.choices] == [
         (0, " Paris", "stop"),
-        (1, " Rome", "stop"),
+        (1, " four", "stop"),
     ]
 
 
@@ -207,13 +210,11 @@ def test_a_refusal_is_a_400_with_its_reason(client, given, parameter, reason, st
 
 
 def test_exhausted_resampling_is_a_4xx_even_in_a_stream(client):
-    schema = {"type": "array", "items": {"type": "null"}, "minItems": 2, "maxItems": 2}
-    constraint = {"type": "json_schema", "schema": schema | {"uniqueItems": True}}
-    with pytest.raises(openai.APIStatusError, match="uniqueItems") as refusal:
-        client.chat.completions.create(
-            **CHAT | {"max_tokens": 20}, stream=True, response_format=constraint
-        )
-    assert refusal.value.status_code in (400, 422)
+    # No text matches, but only a backtracking matcher can tell.
+    constraint = {"type": "regex", "regex": "a(?<=b)"}
+    with pytest.raises(openai.UnprocessableEntityError, match="no valid reply") as refusal:
+        client.chat.completions.create(**CHAT, stream=True, response_format=constraint)
+    assert refusal.value.code == "constraint_unsatisfied"
 
 
 def test_a_stream_has_one_choice(client):

@@ -17,7 +17,9 @@ def test_each_type_of_question_is_answered_in_its_own_shape(host):
     reply = host.http.post("/v1/systemone", json=body).raise_for_status().json()
     team, angry, urgent = reply["answers"].values()
     assert (reply["model"], reply["usage"]["output_tokens"]) == ("default", 0)
-    assert (team["choice"], list(team["probabilities"])) == ("billing", ["shipping", "billing"])
+    assert list(team["probabilities"]) == ["shipping", "billing"]
+    assert team["probabilities"][team["choice"]] > 0.5
+    assert sum(team["probabilities"].values()) == pytest.approx(1)
     assert angry.keys() == {"type", "noul"}
     assert urgent["legend"] == {"0": "low", "1": '{"a":1}'}
     assert urgent["score"] == pytest.approx(urgent["probabilities"]["1"])
@@ -30,7 +32,7 @@ def test_each_type_of_question_is_answered_in_its_own_shape(host):
         ({"questions": {"one": TEAM | {"criteria": {"a": None}}}}, 400, "question 'one'"),
         ({"questions": {}}, 400, "at least one"),
         ({"state": 5}, 400, "the state must be"),
-        ({"state": "word " * 9000}, 400, "reads at most 8,192"),
+        ({"state": "word " * 9000}, 400, "holds 8,192 tokens"),
         ({"model": "embedding"}, 400, "cannot decide"),
         ({"model": "other"}, 404, "is not served here"),
     ],

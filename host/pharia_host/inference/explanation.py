@@ -43,16 +43,15 @@ class Explainer:
         ]
 
     def _prepare(self, request: ExplanationRequest) -> tuple[list[int], list[Span]]:
+        if self.tokenizer.overflows(text := request.prompt + request.target, self.context_length):
+            raise self._too_long(request, f"{len(text):,} characters")
         prompt = self._encode(request.prompt)
         # On its own, the target may get a leading space that it does not have after the prompt.
-        joined = self._encode(request.prompt + request.target)
+        joined = self._encode(text)
         target = joined[len(prompt) :] if joined[: len(prompt)] == prompt else []
         target = target or self.tokenizer.encode(request.target)
         if (length := len(prompt) + len(target)) > self.context_length:
-            raise InvalidRequest(
-                f"The prompt and the target have {length:,} tokens, but the context of model "
-                f"'{request.model}' holds {self.context_length:,}."
-            )
+            raise self._too_long(request, f"{length:,} tokens")
         spans = find_spans(request.prompt, request.granularity, self.tokenizer.markers)
         if len(spans) > self.limits.batch_size:
             raise InvalidRequest(
@@ -60,6 +59,12 @@ class Explainer:
                 f"{self.limits.describe('batch_size')}. Choose a coarser granularity."
             )
         return target, spans
+
+    def _too_long(self, request: ExplanationRequest, size: str) -> InvalidRequest:
+        return InvalidRequest(
+            f"The prompt and the target have {size}, but the context of model "
+            f"'{request.model}' holds {self.context_length:,} tokens. Shorten the prompt."
+        )
 
     def _encode(self, prompt: str) -> list[int]:
         # The target's first token needs something to follow.

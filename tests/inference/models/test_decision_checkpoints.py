@@ -125,12 +125,12 @@ def test_questions_find_their_state_in_the_cache(csi, embedded, model):
 
 
 def test_input_over_the_manifests_limit_is_refused(csi):
-    with pytest.raises(CsiError, match=r"'long' has 3,\d+ tokens.*at most 3,000"):
+    with pytest.raises(CsiError, match=r"'long' .* has 3,\d+ tokens.*at most 3,000"):
         csi.decide("decider", "word " * 3000, {"long": YesNo("Well?")})
 
 
 def test_a_decision_model_asked_to_chat_says_what_it_is_for(csi):
-    with pytest.raises(CsiError, match="cannot chat. It is a decision model.*csi.decide"):
+    with pytest.raises(CsiError, match=r"cannot chat\. It is a decision model.*csi\.decide"):
         csi.chat("decider", [Message.user("Hello")])
 
 

@@ -59,7 +59,7 @@ def test_no_texts_give_no_vectors(csi):
 
 
 def test_each_kind_of_model_says_what_it_is_for(csi):
-    with pytest.raises(CsiError, match="'tiny' cannot embed. It is a language model"):
+    with pytest.raises(CsiError, match=r"'tiny' cannot embed\. It is a language model"):
         csi.embed("tiny", ["Hello"])
-    with pytest.raises(CsiError, match="'embedding' cannot chat. It is an embedding model"):
+    with pytest.raises(CsiError, match=r"'embedding' cannot chat\. It is an embedding model"):
         csi.chat("embedding", [Message.user("Hello")])

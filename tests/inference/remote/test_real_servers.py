@@ -101,7 +101,7 @@ def test_a_completion_echoes_and_stops(csi):
 def test_a_completion_has_logprobs(csi):
     params = CompletionParams(max_tokens=1, logprobs="sampled")
     (entry,) = csi.complete("far", PROMPT, params).logprobs
-    assert entry.sampled.token == b" Paris"
+    assert (entry.sampled.token, entry.top) == (b" Paris", [])
     assert -2 < entry.sampled.logprob < 0
 
 
@@ -146,8 +146,8 @@ def test_our_host_scores_embeds_and_decides_for_another(ours, host):
     assert b"".join(entry.sampled.token for entry in scored.logprobs).decode() == "A 🦊"
     there = host.http.post("/v1/embeddings", json={"model": "embedding", "input": "Hi"}).json()
     assert ours.embed("vectors", ["Hi"]) == [pytest.approx(there["data"][0]["embedding"], abs=1e-5)]
-    question = Choice("Which team should handle this message?", ["shipping", "billing"])
-    assert ours.decide("far", "You charged my card twice.", question).choice == "billing"
+    question = Choice("What is this about?", ["music", "weather"])
+    assert ours.decide("far", "Rain and snow are forecast.", question).choice == "weather"
 
 
 @pytest.mark.services

@@ -262,5 +262,5 @@ def test_embeddings_come_in_order_and_with_length_one(csi, server):
 
 
 def test_explain_needs_a_local_model(csi):
-    with pytest.raises(InvalidRequest, match="cannot explain. It is a remote model"):
+    with pytest.raises(InvalidRequest, match=r"cannot explain\. It is a remote model"):
         csi.explain("Hello", " there", "far")

@@ -62,10 +62,16 @@ class DecisionModel(Model):
         """Each option is read at the last token of its piece, and the query at the very last."""
         if (options := len(asked.question.criteria)) > self._package.max_options:
             raise InvalidRequest(
-                f"Question '{asked.name}' has {options} options, but model '{asked.model}' "
+                f"It has {options} options, but model '{asked.model}' "
                 f"takes at most {self._package.max_options}."
             )
-        pieces = list(map(self._tokenizer.encode_plain, prompt_pieces(asked.state, asked.question)))
+        texts = prompt_pieces(asked.state, asked.question)
+        if self._tokenizer.overflows("".join(texts), self._max_tokens):
+            raise InvalidRequest(
+                f"It has far more than the {self._max_tokens:,} tokens that model "
+                f"'{asked.model}' reads. Shorten the state, or chunk it."
+            )
+        pieces = list(map(self._tokenizer.encode_plain, texts))
         ends = list(accumulate(map(len, pieces)))
         asked.check_length(ends[-1], self._max_tokens)
         tokens = list(chain.from_iterable(pieces))

@@ -1,7 +1,7 @@
 """Decisions by any chat model, from how likely it finds each option as its answer.
 
 The options are not listed in the prompt, so their order cannot matter. A long or rare wording is
-unlikely whatever the state, so an option counts by how much the state raises its logprob.
+unlikely whatever the state, so an option counts by how much the state raises its likelihood.
 """
 
 import asyncio
@@ -9,6 +9,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from pharia_skill.csi.decisions import Choice, Question, YesNo
 from pharia_skill.csi.inference import Message
@@ -36,16 +38,20 @@ def wordings(question: Question) -> list[str]:
 
 @dataclass(frozen=True)
 class Likelihood:
-    """An answer's logprob after the state, and after a text that says nothing."""
+    """The logprobs of an answer's tokens after the state, and after a text that says nothing."""
 
-    given_state: float
-    usual: float
-    tokens: int
+    given_state: list[float]
+    usual: list[float]
 
     @property
     def gain(self) -> float:
-        # A plain sum makes long options erratic, and a mean waters down their telling words.
-        return (self.given_state - self.usual) / math.sqrt(self.tokens)
+        """The log of the mean likelihood ratio over all beginnings of the answer.
+
+        For a state that says nothing, each ratio is 1 on average, and so is their mean at any
+        length. Unlike the ratio of the whole, it does not lose a telling word among idle ones.
+        """
+        log_ratios = np.cumsum(np.subtract(self.given_state, self.usual))
+        return float(np.logaddexp.reduce(log_ratios)) - math.log(len(log_ratios))
 
 
 @dataclass(frozen=True)
@@ -58,18 +64,18 @@ class Likelihoods:
 
     async def weigh(self, asked: Asked) -> Weighed:
         options, prompt_tokens = await self.measure(asked)
-        gains = [option.gain for option in options]
-        return Weighed(softmax(gains), prompt_tokens + sum(option.tokens for option in options))
+        tokens = prompt_tokens + sum(len(option.usual) for option in options)
+        return Weighed(softmax([option.gain for option in options]), tokens)
 
     async def measure(self, asked: Asked) -> tuple[list[Likelihood], int]:
         """The options' likelihoods, and the length of the prompt."""
         prompt, blank, answers = await asyncio.to_thread(self._tokenize, asked)
-        lengths = list(map(len, answers))
-        asked.check_length(max(len(prompt), len(blank)) + max(lengths), self.context_length)
+        longest = max(len(prompt), len(blank)) + max(map(len, answers))
+        asked.check_length(longest, self.context_length)
         given, usual = await run_all(
             self._logprobs(tokens, answers, asked.caller) for tokens in (prompt, blank)
         )
-        return list(map(Likelihood, given, usual, lengths)), len(prompt)
+        return list(map(Likelihood, given, usual)), len(prompt)
 
     def _tokenize(self, asked: Asked) -> tuple[list[int], list[int], list[list[int]]]:
         """The prompt with the state and without it, and what follows for each option."""
@@ -87,18 +93,18 @@ class Likelihoods:
 
     async def _logprobs(
         self, prompt: list[int], answers: list[list[int]], caller: Caller
-    ) -> list[float]:
+    ) -> list[list[float]]:
         """Answers that differ only in their last token need a single pass."""
         endings: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for *stem, last in sorted(answers):
             endings[tuple(stem)].append(last)
+        found: dict[tuple[int, ...], list[float]] = {}
 
-        async def score(stem: tuple[int, ...], lasts: list[int]) -> dict[tuple[int, ...], float]:
+        async def score(stem: tuple[int, ...], lasts: list[int]) -> None:
             job = Score(self.model, [*prompt, *stem], len(prompt), candidates=lasts, caller=caller)
             scores = await self.engine.score(job)
-            so_far = sum(token.logprob for token in scores.tokens)
-            return {(*stem, t): so_far + p for t, p in zip(lasts, scores.candidates, strict=True)}
+            for last, logprob in zip(lasts, scores.candidates, strict=True):
+                found[*stem, last] = [*(token.logprob for token in scores.tokens), logprob]
 
-        groups = await run_after_first((score(*group) for group in endings.items()), _AT_ONCE)
-        found = {answer: logprob for group in groups for answer, logprob in group.items()}
+        await run_after_first((score(*group) for group in endings.items()), _AT_ONCE)
         return [found[tuple(answer)] for answer in answers]

@@ -19,15 +19,14 @@ _AT_ONCE = 16
 class Asked:
     model: str
     state: str
-    name: str
     question: Question
     caller: Caller
 
     def check_length(self, tokens: int, limit: int) -> None:
         if tokens > limit:
             raise InvalidRequest(
-                f"Question '{self.name}' has {tokens:,} tokens with the state and its options, but "
-                f"model '{self.model}' reads at most {limit:,}. Shorten the state, or chunk it."
+                f"With the state and the options it has {tokens:,} tokens, but model "
+                f"'{self.model}' reads at most {limit:,}. Shorten the state, or chunk it."
             )
 
 
@@ -43,13 +42,19 @@ async def decide_each(
     request: DecisionRequest, caller: Caller, weigh: Callable[[Asked], Awaitable[Weighed]]
 ) -> Decision:
     state = as_text(request.state)
-    questions = [Asked(request.model, state, *named, caller) for named in request.questions.items()]
-    results = await run_after_first(map(weigh, questions), _AT_ONCE)
+
+    async def ask(name: str) -> Weighed:
+        try:
+            return await weigh(Asked(request.model, state, request.questions[name], caller))
+        except InvalidRequest as error:
+            raise InvalidRequest(f"Question '{name}' cannot be asked. {error}") from None
+
+    results = await run_after_first(map(ask, request.questions), _AT_ONCE)
     if not all(math.isfinite(sum(result.probabilities)) for result in results):
         raise Unavailable(f"Model '{request.model}' gave scores that are not numbers.")
     answers = {
-        asked.name: asked.question.answer(result.probabilities)
-        for asked, result in zip(questions, results, strict=True)
+        name: question.answer(result.probabilities)
+        for (name, question), result in zip(request.questions.items(), results, strict=True)
     }
     return Decision(answers, TokenUsage(sum(result.tokens for result in results), 0))
 

@@ -36,7 +36,7 @@ from ..enforcement import Params, enforce
 from ..model import Model
 from .connection import Connection, Dialect, Json
 from .reading import chat_events, completion_events, cut_at, read_usage
-from .writing import chat_body, completion_body, needs_dialect
+from .writing import chat_body, completion_body, needs_dialect, top_count
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ class RemoteModel(Model):
         def attempt(params: ChatParams) -> AsyncGenerator[ChatEvent, None]:
             sent = replace(params, stop=[]) if stop else params
             body = chat_body(self.name, request.messages, sent, dialect)
-            events = self.connection.stream("chat/completions", body, chat_events)
+            read = partial(chat_events, top=top_count(params.logprobs))
+            events = self.connection.stream("chat/completions", body, read)
             return cut_at(stop, events) if stop else events
 
         verified = partial(enforce, contract, params, attempt)
@@ -92,7 +93,8 @@ class RemoteModel(Model):
 
         def attempt(params: CompletionParams) -> AsyncGenerator[CompletionEvent, None]:
             body = completion_body(self.name, request.prompt, params, dialect)
-            return self.connection.stream("completions", body, completion_events)
+            read = partial(completion_events, top=top_count(params.logprobs))
+            return self.connection.stream("completions", body, read)
 
         async with aclosing(enforce(contract, params, attempt, hold=True)) as events:
             async for event in events:

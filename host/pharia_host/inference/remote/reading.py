@@ -27,13 +27,15 @@ from .connection import Json
 Event = TypeVar("Event")
 
 
-def chat_events(chunks: AsyncIterator[Json]) -> AsyncGenerator[ChatEvent, None]:
+def chat_events(chunks: AsyncIterator[Json], top: int | None) -> AsyncGenerator[ChatEvent, None]:
     """All but `MessageBegin`: servers announce the role before they have a first token."""
-    return _events(chunks, _ChatDeltas())
+    return _events(chunks, _ChatDeltas(top))
 
 
-def completion_events(chunks: AsyncIterator[Json]) -> AsyncGenerator[CompletionEvent, None]:
-    return _events(chunks, _completion_delta)
+def completion_events(
+    chunks: AsyncIterator[Json], top: int | None
+) -> AsyncGenerator[CompletionEvent, None]:
+    return _events(chunks, lambda choice: _completion_delta(choice, top))
 
 
 async def cut_at(
@@ -89,7 +91,8 @@ async def _events(
 class _ChatDeltas:
     """Some servers repeat a call's id and name in every chunk, and some give no index."""
 
-    def __init__(self) -> None:
+    def __init__(self, top: int | None) -> None:
+        self._top = top
         self._calls: dict[object, ToolCallChunk] = {}
         self._last: object = None
 
@@ -97,7 +100,7 @@ class _ChatDeltas:
         delta = choice.get("delta") or {}
         if reasoning := _text(delta, "reasoning_content") or _text(delta, "reasoning"):
             yield Reasoning(reasoning)
-        content, logprobs = _text(delta, "content"), _logprobs(choice.get("logprobs"))
+        content, logprobs = _text(delta, "content"), _logprobs(choice, self._top)
         if content or logprobs:
             yield MessageAppend(content, logprobs)
         if calls := delta.get("tool_calls"):
@@ -115,8 +118,8 @@ class _ChatDeltas:
         return self._calls[key]
 
 
-def _completion_delta(choice: Json) -> Iterator[CompletionAppend]:
-    text, logprobs = _text(choice, "text"), _logprobs(choice.get("logprobs"))
+def _completion_delta(choice: Json, top: int | None) -> Iterator[CompletionAppend]:
+    text, logprobs = _text(choice, "text"), _logprobs(choice, top)
     if text or logprobs:
         yield CompletionAppend(text, logprobs)
 
@@ -129,9 +132,14 @@ def _text(parent: Json, key: str) -> str:
     return text
 
 
-def _logprobs(given: Json) -> list[Distribution]:
-    if not given:
+def _logprobs(choice: Json, top: int | None) -> list[Distribution]:
+    """Servers may send more top tokens than were asked for."""
+    if top is None or not (given := choice.get("logprobs")):
         return []
+    return [Distribution(entry.sampled, entry.top[:top]) for entry in _distributions(given)]
+
+
+def _distributions(given: Json) -> list[Distribution]:
     # llama-server uses the shape of a chat for completions too.
     if "tokens" not in given:
         return [

@@ -34,21 +34,23 @@ def needs_dialect(params: ChatParams | CompletionParams) -> bool:
 
 
 def chat_body(model: str, messages: list[Message], params: ChatParams, dialect: Dialect) -> Body:
-    top = _top(params.logprobs)
+    top = top_count(params.logprobs)
     own = {
         "messages": list(map(_message, messages)),
         "max_completion_tokens": params.max_completion_tokens,
         "logprobs": None if top is None else True,
-        "top_logprobs": top or None,
+        "top_logprobs": top if top is None else max(top, 1),
         "reasoning_effort": params.reasoning_effort,
     }
     return _without_nulls({**_shared(model, params, dialect), **own, **_tools(params, dialect)})
 
 
 def completion_body(model: str, prompt: str, params: CompletionParams, dialect: Dialect) -> Body:
+    top = top_count(params.logprobs)
     own = {
         "prompt": prompt,
-        "logprobs": _top(params.logprobs),
+        # With 0, llama-server leaves out the sampled token's too.
+        "logprobs": top if top is None else max(top, 1),
         "echo": params.echo or None,
         "skip_special_tokens": False if params.return_special_tokens else None,
     }
@@ -148,7 +150,7 @@ def _message(message: Message) -> Body:
     )
 
 
-def _top(logprobs: Logprobs) -> int | None:
+def top_count(logprobs: Logprobs) -> int | None:
     if isinstance(logprobs, TopLogprobs):
         return logprobs.top
     return None if logprobs == "no" else 0
