@@ -93,8 +93,9 @@ class JsonGrammar:
             if shape.fixed:
                 tail = f"({_COMMA} {item}){times(shape.low, shape.high)}"
             else:
-                more = times(max(shape.low - 1, 0), shape.high and shape.high - 1)
-                tail = f"({item} ({_COMMA} {item}){more}){'' if shape.low else '?'}"
+                count = times(max(shape.low - 1, 0), shape.high and shape.high - 1)
+                more = "" if shape.high == 1 else f"({_COMMA} {item}){count}"
+                tail = f"({item} {more}){'' if shape.low else '?'}"
         for index in reversed(range(len(shape.fixed))):
             tail = f"{_COMMA if index else ''} {self.value(shape.fixed[index])} {tail}"
             if index >= shape.needed:

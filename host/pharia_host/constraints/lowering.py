@@ -6,6 +6,7 @@ unions wherever it could. What no shape can hold is left out and noted in `gaps`
 
 import dataclasses
 import math
+from contextlib import suppress
 from fractions import Fraction
 from functools import reduce
 
@@ -21,6 +22,13 @@ from .strings import ENCODINGS, FORMATS, is_possible
 
 _MAX_SHAPES = 100_000
 _MAX_LISTED_NUMBERS = 2_000
+_MAX_RIVALS = 16
+# Combinations that the canonical form has left as they are.
+_OPEN = (
+    canonical.CanonicalKind.ALL_OF,
+    canonical.CanonicalKind.ONE_OF,
+    canonical.CanonicalKind.NOT,
+)
 
 
 class Lowering:
@@ -32,9 +40,7 @@ class Lowering:
 
     def lower(self, node: CanonicalSchema | None, outline: Outline) -> Shape | None:
         """`None` if no value fits. As a `node`, it stands for the schema that allows anything."""
-        self._count += 1
-        if self._count > _MAX_SHAPES:
-            raise GrammarError(f"is too large: it unfolds to more than {_MAX_SHAPES:,} parts")
+        self._spend()
         match view := node.view() if node is not None else canonical.TrueView:
             case canonical.FalseView():
                 return None
@@ -82,15 +88,14 @@ class Lowering:
     def without(
         self, node: CanonicalSchema | None, other: CanonicalSchema, keyword: str
     ) -> CanonicalSchema | None:
-        try:
-            return (
-                _resolved(other).negate()
-                if node is None
-                else _resolved(node).subtract(_resolved(other))
-            )
-        except canonical.CanonicalizationError:
-            self.gaps.add(keyword)
-            return node
+        """The difference or, failing that, `node`."""
+        with suppress(canonical.CanonicalizationError):
+            other = _resolved(other)
+            rest = other.negate() if node is None else _resolved(node).subtract(other)
+            if rest.kind not in _OPEN:
+                return rest
+        self.gaps.add(keyword)
+        return node
 
     def pattern(self, source: str) -> Pattern:
         pattern = Pattern(source)
@@ -109,53 +114,53 @@ class Lowering:
         """A reference, or a combination with one, which may lead back to itself."""
         if node not in self._links:
             self._links[node] = link = Link()
-            link.target = self._unfold(node, outline)
+            link.target = self._all_of([node], [], outline)
             if link.target is None:
                 self._links[node] = None
         return self._links[node]
 
-    def _unfold(self, node: CanonicalSchema, outline: Outline) -> Shape | None:
-        match node.view():
-            case canonical.NotView(inner):
-                return self._settled(self.without(None, inner, "not"), None, "not", outline)
-            case canonical.AllOfView(branches):
-                negated = [
-                    v.schema for b in branches if isinstance(v := b.view(), canonical.NotView)
-                ]
-                plain = [_resolved(b) for b in branches if b.kind != canonical.CanonicalKind.NOT]
-                joined = self.meet(*plain)
-                for other in negated:
-                    joined = self.without(joined, other, "not")
-                return self._settled(joined, next(iter(plain), None), "allOf", outline)
-            case canonical.OneOfView(branches):
-                return choice([self._only(branch, branches, outline) for branch in branches])
-        return self.lower(_resolved(node), outline)
-
-    def _only(
-        self, branch: CanonicalSchema, branches: list[CanonicalSchema], outline: Outline
-    ) -> Shape | None:
-        alone: CanonicalSchema | None = branch
-        if len(branches) > 16:
-            self.gaps.add("oneOf")
-        else:
-            others = list(branches)
-            others.remove(branch)
-            for other in others:
-                alone = self.without(alone, other, "oneOf")
-        return self._settled(alone, branch, "oneOf", outline)
-
-    def _settled(
+    def _all_of(
         self,
-        node: CanonicalSchema | None,
-        looser: CanonicalSchema | None,
-        keyword: str,
+        wanted: list[CanonicalSchema],
+        banned: list[tuple[CanonicalSchema, str]],
         outline: Outline,
     ) -> Shape | None:
-        """Lower `node`, unless working it out has only led back to where we are."""
-        if node is not None and (link := self._links.get(node)) and link.target is None:
-            self.gaps.add(keyword)
-            node = looser
-        return self.lower(node, outline)
+        """The values that fit all that is `wanted`, and nothing that a keyword has `banned`."""
+        self._spend()
+        for at, node in enumerate(wanted):
+            others = wanted[:at] + wanted[at + 1 :]
+            match node.view():
+                case canonical.ReferenceView():
+                    return self._all_of([*others, _resolved(node)], banned, outline)
+                case canonical.AllOfView(branches):
+                    return self._all_of(others + branches, banned, outline)
+                case canonical.NotView(inner):
+                    return self._all_of(others, [*banned, (inner, "not")], outline)
+                case canonical.OneOfView(branches):
+                    rivals = [(branch, "oneOf") for branch in branches]
+                    if len(rivals) > _MAX_RIVALS:
+                        self.gaps.add("oneOf")
+                        rivals = []
+                    return choice(
+                        [
+                            self._all_of(
+                                [*others, branch], banned + rivals[:n] + rivals[n + 1 :], outline
+                            )
+                            for n, branch in enumerate(branches)
+                        ]
+                    )
+        joined = self.meet(*wanted)
+        if joined is not None and joined.kind in _OPEN:
+            self.gaps.add("allOf")
+            joined = wanted[0]
+        for other, keyword in banned:
+            joined = self.without(joined, other, keyword)
+        return self.lower(joined, outline)
+
+    def _spend(self) -> None:
+        self._count += 1
+        if self._count > _MAX_SHAPES:
+            raise GrammarError(f"is too large: it unfolds to more than {_MAX_SHAPES:,} parts")
 
     def _of_type(self, name: str, outline: Outline) -> Shape | None:
         match name:
@@ -200,17 +205,18 @@ class Lowering:
 
     def _number(self, view: canonical.IntegerView | canonical.NumberView) -> Shape | None:
         step = reduce(_common_multiple, map(exact, view.multiple_of), Fraction(0)) or None
+        banned = [exact(divisor) for divisor in view.not_multiple_of]
         if isinstance(view, canonical.IntegerView):
             shape = number(view.minimum, view.maximum, integer=True, step=step)
         else:
             exclusive = (view.exclusive_minimum, view.exclusive_maximum)
-            whole = not view.excludes_integers
+            whole = not view.excludes_integers and 1 not in banned
+            banned = [divisor for divisor in banned if whole or divisor.denominator > 1]
             shape = number(view.minimum, view.maximum, exclusive=exclusive, step=step, whole=whole)
-        if shape and view.not_multiple_of and (listed := integers(shape, _MAX_LISTED_NUMBERS)):
-            banned = [exact(divisor) for divisor in view.not_multiple_of]
+        if shape and banned and (listed := integers(shape, _MAX_LISTED_NUMBERS)):
             left = tuple(n for n in listed if all(n % divisor for divisor in banned))
             return Literals(left) if left else None
-        if shape and (view.not_multiple_of or (shape.step and not shape.whole)):
+        if shape and (banned or (shape.step and not shape.whole)):
             self.gaps.add("not")
         return shape
 

@@ -29,7 +29,10 @@ def number(
     """`None` if nothing lies between the bounds. Unless `whole`, integers are left out."""
     least = None if minimum is None else _inclusive(minimum, exclusive[0], math.inf)
     most = None if maximum is None else _inclusive(maximum, exclusive[1], -math.inf)
-    largest = _LARGEST_MULTIPLE if step else _LARGEST
+    largest, precision = (_LARGEST_MULTIPLE if step else _LARGEST), _DECIMALS
+    if not whole:
+        # With more than 15 digits in all, a fraction may be read as an integer.
+        largest, precision = Fraction(10**9), 6
     # Further digits are allowed only where the bounds leave nothing shorter.
     window = Fraction(max(largest, 10 * (least or 0), -10 * (most or 0), 10 * (step or 0)))
     low = -window if least is None else max(least, -window)
@@ -45,7 +48,7 @@ def number(
             if low <= high
             else None
         )
-    for decimals in (0,) if integer else (_DECIMALS, _DECIMALS + _decimals(high - low)):
+    for decimals in (0,) if integer else (precision, precision + _decimals(high - low)):
         unit = Fraction(1, 10**decimals)
         first, last = math.ceil(low / unit) * unit, math.floor(high / unit) * unit
         if first <= last:

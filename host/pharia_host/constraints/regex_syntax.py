@@ -26,6 +26,7 @@ _MAYBE_SPACE = (
     | Chars(((0x2000, 0x200A),))
 )
 _CONTROL = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "a": "\a", "b": "\b", "0": "\0"}
+_LAYOUT = r"(?:\s|#[^\n]*)+"
 _POSIX = {
     "alpha": string.ascii_letters,
     "digit": string.digits,
@@ -68,8 +69,10 @@ class RegexReader:
     def _series(self) -> Expression:
         items = []
         while not self._take(r"(?=[|)]|\Z)"):
-            if "x" not in self._flags or not self._take(r"\s+|#[^\n]*"):
-                items.append(self._repeated(self._atom()))
+            atom = self._atom()
+            if "x" in self._flags:
+                self._take(_LAYOUT)
+            items.append(self._repeated(atom))
         return items[0] if len(items) == 1 else Series(tuple(items))
 
     def _repeated(self, item: Expression) -> Expression:
@@ -88,6 +91,8 @@ class RegexReader:
         return Repeat(item, low, high)
 
     def _atom(self) -> Expression:
+        if "x" in self._flags and self._take(_LAYOUT):
+            return Series()
         if self._take(r"\("):
             return self._group()
         if self._take(r"\["):

@@ -24,7 +24,8 @@ def to_turns(
     unanswered: list[tuple[str, ToolCall]] = []
     turns = []
     for message in messages:
-        turn: Turn = {"role": str(message.role), "content": message.content or ""}
+        role = Role.System if message.role == Role.Developer else message.role
+        turn: Turn = {"role": str(role), "content": message.content or ""}
         if message.role in (Role.User, Role.Tool):
             turn["content"] = quote(turn["content"])
         if message.role == Role.Assistant:

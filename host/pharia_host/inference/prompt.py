@@ -50,19 +50,20 @@ class Prompter:
         call = Message.assistant(None, [ToolCall("1", "f", {_PROBE: 1})])
         called = [user, call, Message.tool("r", "1")]
         native = format.name != "fallback"
-        self._has_system = self._shows([system, user])
-        self._has_later_system = self._shows([Message.system("s"), user, assistant, system, user])
-        self._has_developer = "developer" in template.source
-        self._lists_tools = native and self._shows([user], [Tool(_PROBE)])
-        self._has_calls_with_tools = native and self._shows(called, [Tool("f")])
-        self._has_calls_alone = native and self._shows(called)
+        self._has_system = _PROBE in self._try([system, user])
+        # A later system turn must be framed as one, and must not replace the first.
+        short = self._try([system, user, assistant, user])
+        long = self._try([system, user, assistant, system, user])
+        framed = len(long) - len(short) > len(f"\n\n{_PROBE}")
+        self._has_later_system = framed and long.count(_PROBE) == 2
+        self._lists_tools = native and _PROBE in self._try([user], [Tool(_PROBE)])
+        self._has_calls_with_tools = native and _PROBE in self._try(called, [Tool("f")])
+        self._has_calls_alone = native and _PROBE in self._try(called)
 
     def render(
         self, messages: Sequence[Message], params: ChatParams, *, show_schema: bool = True
     ) -> Prompt:
         turns = history.to_turns(messages, self._format, self._quote)
-        if not self._has_developer:
-            turns = [t | {"role": "system"} if t["role"] == "developer" else t for t in turns]
         options: dict[str, object] = {}
         if effort := params.reasoning_effort:
             options = {
@@ -72,7 +73,7 @@ class Prompter:
 
         tools = params.tools or []
         if tools and not self._lists_tools and params.tool_choice != "none":
-            turns = history.with_instruction(turns, self._teach(tools, params))
+            turns = self._teach(turns, tools, params)
         if show_schema and (schema := self._schema(params)):
             if "response_format" in self._template.source:
                 options["response_format"] = schema
@@ -112,16 +113,21 @@ class Prompter:
             return Prompt(text + empty if self._thinks else text, Thinking.NO)
         return Prompt(text, Thinking.MUST if effort and self._thinks else Thinking.MAYBE)
 
-    def _teach(self, tools: list[Tool], params: ChatParams) -> str:
+    def _teach(self, turns: list[Turn], tools: list[Tool], params: ChatParams) -> list[Turn]:
         choice = params.tool_choice
         if isinstance(choice, NamedToolChoice):
             tools = [tool for tool in tools if tool.name == choice.name]
         listing = "\n".join(self._quote(to_json(_tool_entry(tool)["function"])) for tool in tools)
-        example = ToolCall(CallIds(self._format)(None), "function_name", {"argument": "value"})
-        return (
+        call = ToolCall(CallIds(self._format)(None), "function_name", {"argument": "value"})
+        example = self._format.spell([call])
+        system, *rest = history.with_instruction(
+            turns,
             f"You can call these functions:\n<tools>\n{listing}\n</tools>\n\n"
-            f"To call a function, answer in this form:\n{self._format.spell([example])}"
+            f"To call a function, answer in this form:\n{example}",
         )
+        # A small model rarely decides on a call until it has seen itself make one.
+        ask = {"role": "user", "content": "Show me how you call a function."}
+        return [system, ask, {"role": "assistant", "content": example}, *rest]
 
     def _schema(self, params: ChatParams) -> str | None:
         wanted = params.response_format
@@ -130,12 +136,12 @@ class Prompter:
         described = {"description": wanted.description} if wanted.description else {}
         return self._tokenizer.quote(to_json(described | wanted.schema))
 
-    def _shows(self, messages: list[Message], tools: Sequence[Tool] = ()) -> bool:
+    def _try(self, messages: list[Message], tools: Sequence[Tool] = ()) -> str:
         turns = history.to_turns(messages, self._format, self._quote)
         try:
-            return _PROBE in self._template.render(turns, [_tool_entry(tool) for tool in tools])
+            return self._template.render(turns, [_tool_entry(tool) for tool in tools])
         except InvalidRequest:
-            return False
+            return ""
 
     def _quote(self, value: Any) -> Any:
         match value:
