@@ -48,6 +48,8 @@ def test_a_stream_is_a_draft_too(write, draft):
         ("import jsonschema_rs", r"The package 'jsonschema.rs' needs native code"),
         ("import httptools", r"The package 'httptools' needs native code"),
         ("import ssl", r"^one\.py, line 1: A component has no 'ssl'"),
+        ("import sqlite3", "A component has no 'sqlite3'"),
+        ("import ctypes", "A component has no 'ctypes'"),
         ("import pharia_skill.testing", r"pharia_skill\.testing.* only outside a component"),
         ("raise SystemExit", r"^one\.py, line 1: SystemExit$"),
         (function().replace("input: RootModel", "input: str"), r"line 5: .*must be a pydantic"),
@@ -119,6 +121,13 @@ def test_the_stamp_moves_with_the_files_that_the_draft_uses(write, change, notic
     assert draft_stamp(folder / "pack") == 1000
     change(folder)
     assert (draft_stamp(folder / "pack") > 1000) == noticed
+
+
+def test_a_component_is_newer_than_its_draft_in_a_folder_that_is_a_package(write):
+    folder = write({"skills/__init__.py": "", "skills/one.py": function()})
+    age(folder)
+    write({"skills/one.wasm": ""})
+    assert draft_stamp(folder / "skills/one.py") == 1000
 
 
 def test_an_installed_package_does_not_make_a_draft_newer_than_its_component(write):

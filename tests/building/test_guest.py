@@ -6,6 +6,7 @@ import random
 import pytest
 
 from pharia_host.sandbox.skill import SkillRaised
+from pharia_skill.guest.randomness import Generators
 
 
 @pytest.fixture(params=["local", "pharia", "draft"])
@@ -141,6 +142,18 @@ def test_each_call_draws_its_own_random_numbers_unless_it_chose_a_seed(run):
     *second, seeded_again = run(code)
     assert all(a != b for a, b in zip(first, second, strict=True))
     assert seeded == seeded_again == random.Random(7).random()
+
+
+def test_a_seed_chosen_at_import_outlasts_the_reseeding_before_a_call():
+    generators, before = Generators(), random.getstate()
+    try:
+        with generators.watched():
+            random.seed(7)
+        random.seed()
+        generators.renew()
+        assert random.random() == random.Random(7).random()
+    finally:
+        random.setstate(before)
 
 
 def test_no_state_outlives_a_call(run):

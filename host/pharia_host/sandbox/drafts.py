@@ -38,6 +38,9 @@ def draft_stamp(path: Path) -> int | None:
             used = collection.watched(discovery.at(path))
         except BuildError:
             used = set(discovery.walk(path)) if path.is_dir() else {path}
+        if discovery.is_package(path.parent):
+            # Putting the draft's component beside it changes that folder, but not the draft.
+            used.discard(path.parent)
         return max(file.stat().st_mtime_ns for file in used)
     except OSError:
         # A file went away while we looked, or cannot be read. Loading will say which.

@@ -109,7 +109,7 @@ def _componentize(stage: Path, wit: Path, world: str, output: Path) -> dict[str,
     written = stage / "job/report.json"
     report: dict[str, Any] = json.loads(written.read_text()) if written.exists() else {}
     if "error" in report:
-        raise BuildError(report["error"], report["traceback"])
+        raise BuildError(report["error"], traceback=report["traceback"])
     if done.returncode:
         raise BuildError("componentize-py failed.", done.stdout.decode(errors="replace").strip())
     return report

@@ -2,8 +2,9 @@
 
 
 class BuildError(Exception):
-    """The message names the cause. `details` is a traceback or a tool's output, if there is one."""
+    """The message names the cause. `details` is what a tool said, `traceback` the skill's."""
 
-    def __init__(self, message: str, details: str = "") -> None:
+    def __init__(self, message: str, details: str = "", traceback: str = "") -> None:
         super().__init__(message)
         self.details = details
+        self.traceback = traceback

@@ -3,6 +3,7 @@
 import ast
 import functools
 import re
+import threading
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ _DECORATORS: dict[str, Kind] = {
 }
 _DECORATOR_LINE = re.compile(rb"^\s*@(?:\w+\.)*(skill|message_stream|agent)\b", re.MULTILINE)
 _CATCHES_IMPORTS = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
+# Neither the warning filters nor, in Python 3.11, `ast.parse` are safe across threads.
+_PARSING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def outline(path: Path) -> Outline:
 def _outline(path: Path, *version: int) -> Outline:
     source = path.read_bytes()
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _PARSING, warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source)
         return Outline(frozenset(_kinds(tree)), tuple(_imports(tree, late=False, optional=False)))
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:

@@ -55,6 +55,7 @@ _KINDS: dict[str | None, Kind] = {"skill": "function", "message-stream-skill": "
     expose_value=False,
     help="Has no effect, since no part of the interface is unstable.",
 )
+@click.option("-v", "--verbose", is_flag=True, help="Show the traceback if importing it fails.")
 def build(
     skill: str,
     output: Path | None,
@@ -62,6 +63,7 @@ def build(
     source_paths: tuple[Path, ...],
     skill_type: str | None,
     interactive: bool,
+    verbose: bool,
 ) -> None:
     """Compile a skill to a WebAssembly component.
 
@@ -78,9 +80,11 @@ def build(
         with _progress() as progress:
             built = component.build(sources, target, progress)
     except BuildError as error:
-        if error.details:
-            click.echo(f"{error.details.rstrip()}\n", err=True)
+        if details := error.details or (error.traceback if verbose else ""):
+            click.echo(f"{details.rstrip()}\n", err=True)
         raise click.ClickException(str(error)) from None
+    except OSError as error:
+        raise click.ClickException(f"Cannot read {error.filename}: {error.strerror}.") from None
     for warning in built.warnings:
         click.echo(f"Warning: {warning}", err=True)
     _place(built.path, destination)
