@@ -40,6 +40,10 @@ def test_text_that_is_no_traceback_is_kept():
     assert faults.summary("missing field `topic` at line 1") == "missing field `topic` at line 1"
 
 
+def test_a_report_of_countless_tracebacks_has_a_short_summary():
+    assert faults.summary(report("1 / 0") * 200_000).count("\n") < 10
+
+
 def test_a_huge_message_is_cut_short():
     error = faults.raised("ValueError: " + "x" * 10**6, "y" * 10**6, Limits())
     assert str(error).startswith("ValueError: xxx")

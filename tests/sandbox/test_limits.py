@@ -8,6 +8,7 @@ import pytest
 
 from pharia_host.csi.call import Interrupted
 from pharia_host.errors import NotFound, Overloaded
+from pharia_host.sandbox.handles import Handles
 from pharia_host.sandbox.skill import STACK_SIZE, SkillAborted, SkillRaised
 from pharia_skill.testing import StubCsi
 from tests.sandbox.guests import (
@@ -117,6 +118,17 @@ def test_the_hosts_copies_of_a_byte_list_count_towards_the_total(new_sandbox, lo
     with pytest.raises(Overloaded, match=r"limits\.total-skill-memory"):
         Caller().run(skill, b"x" * MIB)
     assert sandbox.guest_memory == 0
+
+
+def test_a_guest_may_churn_through_resources_but_not_hoard_them():
+    handles = Handles(store=0)
+    kept = [handles.add(name) for name in "ab"]
+    for number in range(20_000):
+        handles.drop(handles.add(number))
+    assert [handles[number] for number in kept] == ["a", "b"]
+    with pytest.raises(SkillAborted, match="10,000 resources"):
+        for number in range(10_000):
+            handles.add(number)
 
 
 def test_ten_megabytes_go_in_and_out(load_wat):

@@ -206,6 +206,23 @@ def test_a_call_crosses_the_sandbox_unchanged_both_ways(guest, call):
     assert_same_as_without_a_sandbox(guest, CALLS[call], everything)
 
 
+@worlds("0.3")
+def test_the_functions_that_only_older_sdks_call_work_too(guest):
+    code = """
+from pharia_skill.bindings.imports import chunking, inference
+size = chunking.ChunkParams("m", 5, 0)
+asked = [chunking.ChunkWithOffsetRequest("größer als", size, wanted) for wanted in (False, True)]
+params = inference.CompletionParams(3, *[None] * 3, [], True, None, None, inference.Logprobs_No())
+result = [
+    chunking.chunk([chunking.ChunkRequest("größer als", size)]),
+    [[last.byte_offset, last.character_offset] for _, last in chunking.chunk_with_offsets(asked)],
+    inference.complete([inference.CompletionRequest("m", "one", params)])[0].text,
+]"""
+    csi = everything()
+    assert guest(code, csi) == [[["größer", "als"]], [[9, None], [9, 7]], "Grüße"]
+    assert csi.requests[-1] == ps.CompletionRequest("m", "one", ps.CompletionParams(max_tokens=3))
+
+
 THOUGHTFUL = [Reasoning("hm"), "text", ps.ToolCall("id-1", "add", {"a": 1, "b": "ü"})]
 
 

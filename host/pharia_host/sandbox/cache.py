@@ -62,12 +62,23 @@ class CompileCache:
         return None
 
     def compile(self, digest: str, source: bytes) -> Future[Component]:
-        """Callers with the same source share one future, so none of them may cancel it."""
+        """Callers with the same source share one compile, which goes on if they cancel."""
+        own: Future[Component] = Future()
+
+        def pass_on(shared: Future[Component]) -> None:
+            if not own.set_running_or_notify_cancel():
+                return
+            if error := shared.exception():
+                own.set_exception(error)
+            else:
+                own.set_result(shared.result())
+
         with self._lock:
             self._check_open()
             if digest not in self._compiling:
                 self._compiling[digest] = self._pool.submit(self._compile, digest, source)
-            return self._compiling[digest]
+            self._compiling[digest].add_done_callback(pass_on)
+        return own
 
     def close(self) -> None:
         with self._lock:

@@ -8,6 +8,7 @@ from .skill import SkillAborted, SkillRaised
 
 MAX_MESSAGE = 10_000
 MAX_TRACEBACK = 100_000
+_MAX_PARSED = 1_000_000
 
 _OUT_OF_MEMORY = re.compile(r"MemoryError|memory allocation of \d+ bytes failed|out of memory")
 _TRACEBACK = re.compile(r"^Traceback \(most recent call last\):\n(?:[ \t].*\n|\n)*", re.MULTILINE)
@@ -22,9 +23,11 @@ def root_cause(error: str) -> str:
 
 def summary(report: str) -> str:
     """The type and message that end a Python traceback. Any other text is its own summary."""
-    ends = [(found.start(), report[found.end() :]) for found in _TRACEBACK.finditer(report)]
-    ends += [(found.start(), found[1]) for found in _GROUP.finditer(report)]
-    return (max(ends)[1] if ends else report).strip()
+    report = report[:_MAX_PARSED]
+    spans = [(found.end(), len(report)) for found in _TRACEBACK.finditer(report)]
+    spans += [found.span(1) for found in _GROUP.finditer(report)]
+    start, end = max(spans, default=(0, len(report)))
+    return report[start:end].strip()
 
 
 def raised(message: str, traceback: str, limits: Limits) -> SkillRaised | SkillAborted:

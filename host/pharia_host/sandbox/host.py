@@ -54,8 +54,7 @@ class Sandbox:
         source, digest = await asyncio.to_thread(self._read, path)
         component = await asyncio.to_thread(self._cache.get, digest)
         if component is None:
-            compiling = asyncio.wrap_future(self._cache.compile(digest, source))
-            component = await asyncio.shield(compiling)
+            component = await asyncio.wrap_future(self._cache.compile(digest, source))
         return await asyncio.to_thread(adapt, self._runtime, component)
 
     def _read(self, path: Path) -> tuple[bytes, str]:
