@@ -16,6 +16,7 @@ from .cache import SkillCache
 from .directory import Directory
 from .listed import Listed
 from .namespace import Namespace, SkillType
+from .network import Network
 from .slot import Loader, UnknownSkill
 from .sources import FolderSource, RegistrySource, Source
 from .store import Store
@@ -43,6 +44,7 @@ class Catalog:
         self._toolbox = toolbox
         self._on_fetch = on_fetch
         self._loader = Loader(self._load, SkillCache(settings.skill_cache.memory), Tasks())
+        self._network = Network()
         self._store = Store(settings.data_dir / "skills", settings.skill_cache.disk)
         self._namespaces: dict[str, Namespace] = {Diagnostics.NAME: Diagnostics(settings.models)}
         for name, namespace in settings.namespaces.items():
@@ -63,6 +65,7 @@ class Catalog:
         await self._loader.tasks.close()
         for namespace in self._listed:
             await namespace.close()
+        await self._network.close()
 
     async def get(self, namespace: str, name: str) -> Skill:
         if namespace not in self._namespaces:
@@ -95,11 +98,12 @@ class Catalog:
         if settings.directory is not None:
             stamp = draft_stamp if self._settings.serves_drafts else None
             return Directory(name, settings.directory, self._loader, stamp)
+        limits = self._settings.limits
         source: Source = FolderSource(settings.path)
         if settings.registry is not None:
-            source = RegistrySource(name, settings, self._store, self._settings.limits)
+            source = RegistrySource(name, settings, self._store, self._network, limits)
         url = settings.config_url
-        file = None if url is None else TeamFile(name, url, settings, self._store)
+        file = None if url is None else TeamFile(name, url, settings, self._store, self._network)
         return Listed(name, settings, source, file, self._loader, self._toolbox)
 
     async def _watch(self, name: str, namespace: Namespace) -> None:

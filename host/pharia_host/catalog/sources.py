@@ -17,6 +17,7 @@ from ..config.limits import Limits
 from ..config.namespaces import NamespaceSettings, SkillEntry
 from ..errors import Unavailable
 from ..sandbox.skill import NotLoadable
+from .network import Network
 from .store import Store
 from .version import Version, component_file
 
@@ -86,13 +87,19 @@ class PulledVersion:
 
 class RegistrySource:
     def __init__(
-        self, namespace: str, settings: NamespaceSettings, store: Store, limits: Limits
+        self,
+        namespace: str,
+        settings: NamespaceSettings,
+        store: Store,
+        network: Network,
+        limits: Limits,
     ) -> None:
         self._namespace = namespace
         self._prefix = (settings.registry or "", settings.base_repository)
         self._store = store
+        self._network = network
         self._limits = limits
-        self._manifests: dict[str, tuple[Reference, Manifest]] = {}
+        self._manifests: dict[str, Manifest] = {}
         self._pulls = asyncio.Semaphore(_PULLS_AT_ONCE)
         user, password = settings.registry_user, settings.registry_password
         credentials = Credentials(user, password.get_secret_value()) if user and password else None
@@ -101,14 +108,11 @@ class RegistrySource:
 
     async def newest(self, entry: SkillEntry) -> Version:
         with _as_unavailable():
-            reference = Reference.join(
-                *self._prefix, entry.name, tag=entry.tag, digest=entry.digest
-            )
-            asked, known = self._manifests.get(entry.name, (None, None))
-            manifest = await self._registry.resolve(
-                reference, known if asked == reference else None
-            )
-        self._manifests[entry.name] = (reference, manifest)
+            name, tag, digest = entry.name, entry.tag, entry.digest
+            reference = Reference.join(*self._prefix, name, tag=tag, digest=digest)
+            known = self._manifests.get(name)
+            manifest = await self._network.run(self._registry.resolve(reference, known))
+        self._manifests[name] = manifest
         return PulledVersion(manifest.layer.digest, manifest.layer.size, reference, self)
 
     async def fetch(self, version: PulledVersion) -> Path:
@@ -119,7 +123,8 @@ class RegistrySource:
         if not await asyncio.to_thread(self._store.holds, version.digest):
             async with self._pulls:
                 with _as_unavailable():
-                    await self._registry.pull(version.reference, version.layer, path)
+                    pull = self._registry.pull(version.reference, version.layer, path)
+                    await self._network.run(pull)
         return path
 
     def keep(self, version: PulledVersion) -> None:
@@ -149,7 +154,7 @@ class RegistrySource:
         self._store.forget(self._key(name))
 
     async def close(self) -> None:
-        await self._registry.aclose()
+        await self._network.run(self._registry.aclose())
 
     def _key(self, name: str) -> str:
         return " ".join(("skill", self._namespace, *self._prefix, name))

@@ -12,6 +12,7 @@ from pharia_skill.registry.session import explain
 from ..config.namespaces import NamespaceFile, NamespaceSettings
 from ..config.tables import parse_toml, problems
 from .complaint import Complaint
+from .network import Network
 from .store import Store
 
 _MAX_BYTES = 1 << 20
@@ -19,11 +20,14 @@ _FETCH_SECONDS = 10
 
 
 class TeamFile:
-    def __init__(self, namespace: str, url: str, settings: NamespaceSettings, store: Store) -> None:
+    def __init__(
+        self, namespace: str, url: str, settings: NamespaceSettings, store: Store, network: Network
+    ) -> None:
         self._namespace = namespace
         self._url = url
         self._settings = settings
         self._store = store
+        self._network = network
         self._key = f"namespace {namespace} {url}"
         self._content: bytes | None = None
         self._good: NamespaceFile | None = None
@@ -38,7 +42,7 @@ class TeamFile:
     async def read(self) -> NamespaceFile | None:
         """The file as it is or, if that is bad or out of reach, as it last was good."""
         try:
-            content = await self._fetch()
+            content = await self._network.run(self._fetch())
             if content != self._content:
                 self._good, self._content = self._parse(content), content
                 self._store.write(self._key, {"content": content.decode()})
@@ -57,7 +61,7 @@ class TeamFile:
 
     async def close(self) -> None:
         if self._http is not None:
-            await self._http.aclose()
+            await self._network.run(self._http.aclose())
 
     def _stored(self) -> NamespaceFile | None:
         record = self._store.read(self._key) or {}

@@ -58,9 +58,9 @@ class Registry:
     async def resolve(self, reference: Reference, known: Manifest | None = None) -> Manifest:
         """What `reference` points at now. If that is still `known`, nothing is downloaded."""
         url, scope = _manifest_url(reference), _scope(reference)
-        if known is not None:
-            if known.digest == reference.digest:
-                return known
+        if known is not None and known.digest == reference.digest:
+            return known
+        if known is not None and reference.digest is None:
             async with self._session.open(Request("HEAD", url, _ACCEPT), scope) as response:
                 if response.is_success and _stated_digest(response) == known.digest:
                     return known
