@@ -13,6 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from ..errors import Unavailable
 
@@ -43,7 +44,8 @@ class ModelFiles:
             return path
         if name not in self.on_hub:
             return None
-        log.info("Downloading %s of %s (%.1f MB)", name, self.source, self.on_hub[name] / 1e6)
+        level = logging.INFO if name.endswith(".safetensors") else logging.DEBUG
+        log.log(level, "Downloading %s of %s (%.0f MB)", name, self.source, self.on_hub[name] / 1e6)
         with _hub_failures(self.source):
             # A snapshot is named for its commit, so all files come from the same one.
             hf_hub_download(self.source, name, revision=self.folder.name)
@@ -99,12 +101,21 @@ def open_files(source: str, revision: str | None = None) -> ModelFiles:
         return ModelFiles(source, folder)
 
 
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+
 def _snapshot(source: str, revision: str | None, *, offline: bool) -> Path:
-    return Path(
-        snapshot_download(
-            source, revision=revision, allow_patterns=["config.json"], local_files_only=offline
-        )
+    """Pins the commit and caches its list of files. Only config.json is fetched."""
+    folder = snapshot_download(
+        source,
+        revision=revision,
+        allow_patterns=["config.json"],
+        local_files_only=offline,
+        tqdm_class=_NoBar,
     )
+    return Path(folder)
 
 
 def _listed(source: str, revision: str | None, folder: Path) -> ModelFiles:
@@ -130,5 +141,6 @@ def _hub_failures(source: str) -> Iterator[None]:
     except Exception as error:  # The hub's client lets through those of its HTTP library.
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise BadModel(
-            f"'{source}' is not a folder, is not in the cache and could not be downloaded: {cause}"
+            f"'{source}' is not a folder, is not in the cache and could not be downloaded "
+            f"({cause.rstrip('.')}). Check the spelling, the network and HF_TOKEN."
         ) from error

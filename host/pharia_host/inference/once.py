@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
 import threading
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Generic, TypeVar
@@ -21,7 +22,8 @@ class Once(Generic[Result]):
                 del self._tasks[key]
 
         if key not in self._tasks:
-            self._tasks[key] = asyncio.create_task(work())
+            # In a context of its own, or its logs would name the request that came first.
+            self._tasks[key] = asyncio.create_task(work(), context=contextvars.Context())
             self._tasks[key].add_done_callback(forget_failure)
         return await asyncio.shield(self._tasks[key])
 

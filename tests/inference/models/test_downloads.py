@@ -87,7 +87,7 @@ def fetch(source="acme/model"):
     return {path.name: path.read_text() for path in files.folder.rglob("*") if path.is_file()}
 
 
-def test_only_the_needed_files_are_downloaded_and_each_is_announced(hub, caplog):
+def test_only_the_needed_files_are_downloaded_and_the_weights_are_announced(hub, caplog):
     with caplog.at_level("INFO"):
         assert fetch() == NEEDED
     assert "Downloading model-2.safetensors of acme/model" in caplog.text

@@ -133,6 +133,11 @@ def test_a_lasting_failure_is_reported_after_bounded_tries(
     assert len(server.requests) == tries
 
 
+def test_done_ends_the_reply_though_the_connection_stays_open(csi, server):
+    server.script([*says("Hi"), "[DONE]", SILENCE])
+    assert csi.chat("far", HELLO).message.content == "Hi"
+
+
 def test_a_silent_server_runs_into_the_timeout(connect, server):
     server.script([SILENCE])
     with pytest.raises(Unavailable, match=r"sent nothing for 0\.3 s"):

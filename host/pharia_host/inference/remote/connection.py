@@ -23,6 +23,8 @@ _CONNECT_SECONDS = 10
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 20
 _LONGEST_LINE = 64 << 20
+# What reading JSON of an unexpected shape can raise.
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 class _Passing(Exception):
@@ -122,7 +124,7 @@ class Connection:
         except httpx.HTTPError as error:
             cause = f"cannot be reached, or broke off: {str(error) or type(error).__name__}"
             raise _Passing(Unavailable(self._says(cause))) from None
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
+        except _MALFORMED as error:
             cause = (
                 f"sent a reply that is not in OpenAI's format ({type(error).__name__}: {error})."
             )
@@ -139,8 +141,10 @@ class Connection:
                 raise ValueError("an event does not end")
             for line in lines:
                 name, _, data = line.partition(b":")
-                if name not in (b"data", b"error") or data.strip() in (b"", b"[DONE]"):
+                if name not in (b"data", b"error") or not data.strip():
                     continue
+                if data.strip() == b"[DONE]":
+                    return
                 event = json.loads(data)
                 if name == b"error" or event.get("error") or event.get("object") == "error":
                     raise self._failure(_status(event), data.decode(), None)
