@@ -32,7 +32,8 @@ def export(folder: Path, target: Path) -> Path:
     _describe_tokenizer(writer, folder)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     head_width = config["hidden_size"] // config["num_attention_heads"]
-    for name, stored in sorted(deserialize((folder / "model.safetensors").read_bytes())):
+    contents = (folder / "model.safetensors").read_bytes()
+    for name, stored in sorted(deserialize(contents)):  # type: ignore[no-untyped-call]
         tensor = _as_float32(stored)
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp rotates neighbouring rows of a head, where transformers pairs its halves.

@@ -98,6 +98,18 @@ def test_half_width_weights_work_without_the_packing_operator(tmp_path, monkeypa
     Reference(tmp_path).check_all(engine_for(tmp_path), *mixed_jobs())
 
 
+@pytest.mark.parametrize("scaling", [None, {"type": "linear", "factor": 2.0}])
+def test_a_config_in_the_older_spelling_means_the_same(tmp_path, scaling):
+    file = tiny_checkpoint(tmp_path, "qwen2") / "config.json"
+    config = json.loads(file.read_text())
+    del config["rope_parameters"], config["layer_types"]
+    older = {"rope_theta": 300, "rope_scaling": scaling, "sliding_window": 8}
+    file.write_text(json.dumps(config | older))
+    engine = engine_for(tmp_path)
+    assert FUSED in engine.loop.describe("m")
+    Reference(tmp_path).check_all(engine, generate(tokens(40), logprobs=0))
+
+
 def test_a_sharded_checkpoint_loads(tmp_path, reference):
     reference.model.save_pretrained(tmp_path, max_shard_size="100KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1

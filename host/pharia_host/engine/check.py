@@ -71,7 +71,7 @@ def _write_model(folder: Path, architecture: str, size: str, device: Device) -> 
     spread = shape["hidden_size"] ** -0.5
     config = library.AutoConfig.for_model(architecture, initializer_range=spread, **shape, **extra)
     torch.manual_seed(0)
-    with device.torch:
+    with device.place:
         model = library.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -178,7 +178,7 @@ class Trial:
         library: Pretrained = transformers
         model = library.AutoModelForCausalLM.from_pretrained(
             self._folder, dtype=dtype, experts_implementation="eager"
-        ).to(self._device.torch)
+        ).to(self._device.place)
         logprobs = []
         for prompt, steps in zip(prompts, replies, strict=True):
             ids = torch.tensor([*prompt, *(step.tokens[0] for step in steps)], device=model.device)

@@ -24,9 +24,17 @@ from .wire import LENGTH, Answer, Cancel, Job, Log, Report, Submit, frame
 
 log = logging.getLogger("pharia_host.engine")
 
-# An idle OpenMP thread spins this often before it sleeps. That spans the gap between two matrix
-# products, whereas the default holds a core for milliseconds that another process may need.
-ENVIRONMENT = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
+ENVIRONMENT = {
+    # An idle OpenMP thread spins this often before it sleeps. That spans the gap between two
+    # operators, whereas the default holds a core for milliseconds that another process may need.
+    "GOMP_SPINCOUNT": "10000",
+    "KMP_BLOCKTIME": "1",
+    # One heap, so that what one thread has freed can serve another.
+    "MALLOC_ARENA_MAX": "1",
+    # A step's tensors stay in that heap, and larger ones go back to the system.
+    "MALLOC_MMAP_THRESHOLD_": str(4 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(16 << 20),
+}
 LONGEST_PAUSE = 30.0
 RELOAD = -1
 

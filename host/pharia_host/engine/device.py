@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..config.engine import EngineSettings
 from ..errors import Unavailable
+from .jobs import ModelInfo
 
 GIB = 1 << 30
 
@@ -19,7 +20,7 @@ GIB = 1 << 30
 class Device:
     """`dtype` is that of activations and the KV cache."""
 
-    torch: torch.device
+    place: torch.device
     dtype: torch.dtype
     batch_size: int
     step_tokens: int
@@ -27,7 +28,11 @@ class Device:
 
     @property
     def cuda(self) -> bool:
-        return self.torch.type == "cuda"
+        return self.place.type == "cuda"
+
+    def info(self, context_length: int, vocab_size: int) -> ModelInfo:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return ModelInfo(context_length, vocab_size, str(self.place), dtype)
 
     def cache_size(self, wanted: int | None) -> int:
         """For all models together. Call it with the weights in place and the old caches gone."""
@@ -35,7 +40,7 @@ class Device:
             return wanted or min(4 * GIB, psutil.virtual_memory().total // 4)
         gc.collect()
         torch.cuda.empty_cache()
-        free, _ = torch.cuda.mem_get_info(self.torch)
+        free, _ = torch.cuda.mem_get_info(self.place)
         # The rest is for activations, gathered pages, logits and graphs.
         room = max(free // 4, min(int(free * 0.85), free - 4 * GIB))
         return min(wanted, int(free * 0.95)) if wanted else room

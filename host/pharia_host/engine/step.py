@@ -1,5 +1,6 @@
 """One step: a forward pass over the planned chunks, then each task's share of the result."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -109,7 +110,8 @@ def _deliver(
     chunks: list[Chunk[Task]], draws: dict[Task, Draw], arrays: Iterator[NDArray[Any]]
 ) -> Answers:
     tokens, *rest = (array.tolist() for array in arrays)
-    logprobs, top_logprobs, top_tokens, candidates = rest or ([], [], [], [])
+    logprobs, top_logprobs, top_tokens, listed = rest or [[]] * 4
+    candidates = iter(listed)
 
     def report(row: int, top: int) -> TokenLogprobs:
         pairs = zip(top_tokens[row][:top], top_logprobs[row], strict=False)
@@ -121,7 +123,7 @@ def _deliver(
         task = chunk.sequence
         if isinstance(task, Scoring):
             count = len(task.job.candidates) if chunk.end == len(task.tokens) else 0
-            own, candidates = candidates[:count], candidates[count:]
+            own = list(itertools.islice(candidates, count))
             rows = [report(row + i, task.job.top) for i in range(chunk.rows)]
             if scores := task.accept(rows, own):
                 answers.append((task, scores))

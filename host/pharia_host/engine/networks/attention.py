@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.functional import scaled_dot_product_attention as attention
 
 from ..device import upload
 from ..pages import PAGE, pages_for
-from ..scheduler import Chunk, Sequence
+from ..scheduler import Chunk, S
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,21 @@ class Group:
         repeats = queries.shape[1] // heads
         pages = self.pages
         found = cache[pages] if isinstance(pages, slice) else cache.index_select(0, pages)
-        key, value = found.view(batch, keys, 2, heads, width).permute(2, 0, 3, 1, 4).unbind()
-        # Heads that share keys count as further queries, so that no key is copied for them.
-        folded = queries.view(batch, count, heads, repeats, width).transpose(1, 2).flatten(2, 3)
+        # [batch, heads, keys, width]. One view, since each costs a microsecond in each layer.
+        strides = (keys * 2 * heads * width, width, 2 * heads * width, 1)
+        key, value = found.as_strided((batch, 2 * heads, keys, width), strides).chunk(2, 1)
         mask = self._mask(window, repeats, queries.dtype)
-        mixed = functional.scaled_dot_product_attention(folded, key, value, mask, scale=scale)
-        return mixed.unflatten(2, (count, repeats)).transpose(1, 2).reshape(batch * count, -1)
+        # Heads that share keys count as further queries, so that no key is copied for them.
+        if count == 1:
+            folded = queries.view(batch, heads, repeats, width)
+            return attention(folded, key, value, mask, scale=scale).reshape(batch, -1)
+        folded = (
+            queries.reshape(batch, count, heads, -1)
+            .transpose(1, 2)
+            .reshape(batch, heads, -1, width)
+        )
+        mixed = attention(folded, key, value, mask, scale=scale)
+        return mixed.reshape(batch, heads, count, -1).transpose(1, 2).reshape(batch * count, -1)
 
     def _mask(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
         if (window, repeats) not in self._masks:
@@ -59,7 +68,7 @@ def separate(table: Tensor, positions: Tensor) -> Group:
     return Group(table.flatten(), positions[:, None, None] - keys)
 
 
-def together(chunks: list[Chunk[Sequence]], device: torch.device) -> Group:
+def together(chunks: list[Chunk[S]], device: torch.device) -> Group:
     """The tokens attend to the union of their pages, so a shared prefix is read only once."""
     tables = [np.array(chunk.sequence.pages[: pages_for(chunk.end)]) for chunk in chunks]
     pages = np.unique(np.concatenate(tables))

@@ -6,7 +6,7 @@ import torch
 from ..device import Device, upload
 from ..jobs import ModelInfo
 from ..pages import pages_for
-from ..scheduler import Budget, Chunk, S, Sequence
+from ..scheduler import Budget, Chunk, S
 from .network import Outputs, Pretrained
 
 
@@ -25,7 +25,7 @@ class Encoder:
     def arrange(self, chunks: list[Chunk[S]]) -> list[Chunk[S]]:
         return sorted(chunks, key=lambda chunk: chunk.size)
 
-    def forward(self, chunks: list[Chunk[Sequence]]) -> Outputs:
+    def forward(self, chunks: list[Chunk[S]]) -> Outputs:
         batches: list[list[list[int]]] = []
         for chunk in chunks:
             # Texts of like length go together, so that little is spent on padding.
@@ -35,7 +35,7 @@ class Encoder:
         return torch.cat([self._read(batch) for batch in batches]), None
 
     def _read(self, texts: list[list[int]]) -> torch.Tensor:
-        device, lengths = self._device.torch, np.array([len(text) for text in texts])
+        device, lengths = self._device.place, np.array([len(text) for text in texts])
         present = np.arange(lengths.max()) < lengths[:, None]
         tokens = np.full(present.shape, getattr(self._model.config, "pad_token_id", None) or 0)
         tokens[present] = np.concatenate(texts)

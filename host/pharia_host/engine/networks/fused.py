@@ -3,20 +3,18 @@
 At small batches, the cost of calling an operator rivals the cost of the arithmetic.
 """
 
+import functools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ..device import Device
 from ..jobs import ModelSpec
-from .network import Attend, Outputs, Pretrained, Unsupported
-from .weights import Linear, Weights, linear
-
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
-FIXED_ROTATIONS = ("default", "linear", "llama3", "yarn")
+from .layout import Layout
+from .network import Attend, Outputs, Unsupported
+from .weights import Linear, StoredRows, Weights, linear
 
 
 @dataclass(frozen=True)
@@ -34,47 +32,42 @@ class _Layer:
 class Fused:
     name = "fused forward"
 
-    def __init__(self, spec: ModelSpec, config: Pretrained, device: Device) -> None:
-        if (
-            config.model_type not in ARCHITECTURES
-            or config.hidden_act != "silu"
-            or config.rope_parameters.get("rope_type") not in FIXED_ROTATIONS
-            or config.rope_parameters.get("partial_rotary_factor", 1) != 1
-            or getattr(config, "quantization_config", None)
-        ):
-            raise Unsupported("it is not a plain member of the Llama family")
-        self._config, self._device = config, device
-        self._heads, self._kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self._width = getattr(config, "head_dim", None) or config.hidden_size // self._heads
-        self._epsilon = config.rms_norm_eps
-        self.entries = [(2 * self._kv_heads, self._width)] * config.num_hidden_layers
+    def __init__(self, spec: ModelSpec, layout: Layout, device: Device) -> None:
+        self._layout, self._device = layout, device
+        self._frequencies = layout.frequencies.to(device.place, torch.float32)
+        # A CPU has no fused RMS norm. Four operators do it there, as x w √n / hypot(|x|, √(n ε)).
+        spelled_out = not device.cuda and device.dtype == torch.float32
+        self._floor = torch.tensor(layout.hidden * layout.epsilon).sqrt() if spelled_out else None
+        self.entries = [(2 * layout.kv_heads, layout.width)] * len(layout.windows)
 
-        weights, shape = Weights(spec.folder), (config.vocab_size, config.hidden_size)
-        self._embedding = weights.take("embed_tokens.weight", *shape).to(device.torch)
-        self._head: Linear | None = None
-        if spec.kind == "causal":
-            tied = config.tie_word_embeddings and "lm_head.weight" not in weights.unread
-            head = self._embedding if tied else weights.take("lm_head.weight", *shape)
-            self._head = linear(head, None, device)
-            del head
-        self._layers = [self._layer(weights, i) for i in range(config.num_hidden_layers)]
-        self._final_norm = self._place(weights.take("norm.weight", config.hidden_size))
+        weights = Weights(spec.folder)
+        # First, because the head is the largest matrix and needs the most room to be packed.
+        self._embed, self._head = self._ends(weights, spec.kind == "causal")
+        self._layers = [self._layer(weights, index) for index in range(len(layout.windows))]
+        self._final_norm = self._norm_weight(weights.take("norm.weight", layout.hidden))
         if left := [n for n in weights.unread if not n.endswith(("inv_freq", "lm_head.weight"))]:
             raise Unsupported(f"it has a further tensor {left[0]}")
-        self._frequencies, self._amplitude = self._rotation()
 
     def __call__(
         self, tokens: Tensor, positions: Tensor, rows: Tensor | None, attend: Attend
     ) -> Outputs:
-        heads, turned, width = self._heads, self._heads + self._kv_heads, self._width
+        # Otherwise torch asks each packed matrix for overrides, at four times the cost of the call.
+        with torch._C.DisableTorchFunction():
+            return self._forward(tokens, positions, rows, attend)
+
+    def _forward(
+        self, tokens: Tensor, positions: Tensor, rows: Tensor | None, attend: Attend
+    ) -> Outputs:
+        layout = self._layout
+        heads, turned, width = layout.heads, layout.heads + layout.kv_heads, layout.width
         angles = positions[:, None, None] * self._frequencies
-        turn = torch.polar(torch.full_like(angles, self._amplitude), angles)
-        stream = self._embedding.index_select(0, tokens).to(self._device.dtype)
+        turn = torch.polar(torch.full_like(angles, layout.amplitude), angles)
+        stream = self._embed(tokens).to(self._device.dtype)
         for index, layer in enumerate(self._layers):
             qkv = layer.qkv(self._norm(stream, layer.attention_norm)).view(len(tokens), -1, width)
             qk = qkv[:, :turned]
             if layer.qk_norm is not None:
-                torch.mul(self._norm(qk, None), layer.qk_norm, out=qk)
+                torch.mul(torch.rms_norm(qk, [width], eps=layout.epsilon), layer.qk_norm, out=qk)
             wide = qk.float()
             wide.view(torch.complex64).mul_(turn)
             if wide is not qk:
@@ -88,20 +81,40 @@ class Fused:
             return hidden, None
         return hidden, self._head(hidden.index_select(0, rows))
 
-    def _norm(self, values: Tensor, weight: Tensor | None) -> Tensor:
-        return torch.rms_norm(values, values.shape[-1:], weight, self._epsilon)
+    def _norm(self, values: Tensor, weight: Tensor) -> Tensor:
+        if self._floor is None:
+            return torch.rms_norm(values, weight.shape, weight, self._layout.epsilon)
+        length = torch.linalg.vector_norm(values, dim=-1, keepdim=True).hypot_(self._floor)
+        return values.mul(weight).div_(length)
+
+    def _norm_weight(self, weight: Tensor) -> Tensor:
+        return self._place(weight) * (1 if self._floor is None else len(weight) ** 0.5)
+
+    def _ends(self, weights: Weights, headed: bool) -> tuple[Linear, Linear | None]:
+        layout, device = self._layout, self._device
+        shape = layout.vocab_size, layout.hidden
+        stored = weights.locate("embed_tokens.weight")
+        table = weights.take("embed_tokens.weight", *shape).to(device.place)
+        embed: Linear = (
+            functools.partial(table.index_select, 0) if device.cuda else StoredRows(*stored, table)
+        )
+        if not headed:
+            return embed, None
+        if "lm_head.weight" in weights.unread or not layout.tied:
+            table = weights.take("lm_head.weight", *shape)
+        return embed, linear(table, None, device)
 
     def _layer(self, weights: Weights, index: int) -> _Layer:
-        config, width = self._config, self._width
-        hidden, inner = config.hidden_size, config.intermediate_size
-        queries, keys = self._heads * width, self._kv_heads * width
+        layout = self._layout
+        hidden, inner, width = layout.hidden, layout.inner, layout.width
+        queries, keys = layout.heads * width, layout.kv_heads * width
 
         def take(name: str, *shape: int) -> Tensor:
             return weights.take(f"layers.{index}.{name}", *shape)
 
         def paired(tensor: Tensor) -> Tensor:
             """Puts the two halves of each head side by side, to rotate them as complex numbers."""
-            return tensor.unflatten(0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2)
+            return tensor.view(-1, 2, width // 2, *tensor.shape[1:]).transpose(1, 2).flatten(0, 2)
 
         def joined(module: str, inputs: int, **outputs: int) -> Linear:
             def stack(kind: str, *shape: int) -> Tensor:
@@ -114,30 +127,19 @@ class Fused:
             return linear(stack("weight", inputs), stack("bias") if biased else None, self._device)
 
         qk_norm = None
-        if config.model_type == "qwen3":
+        if layout.qk_norm:
             q, k = (paired(take(f"self_attn.{name}_norm.weight", width)) for name in "qk")
-            qk_norm = self._place(torch.stack([q] * self._heads + [k] * self._kv_heads))
-        sliding = config.model_type == "mistral" or (
-            config.model_type != "llama" and config.layer_types[index] == "sliding_attention"
-        )
+            qk_norm = self._place(torch.stack([q] * layout.heads + [k] * layout.kv_heads))
         return _Layer(
-            attention_norm=self._place(take("input_layernorm.weight", hidden)),
+            attention_norm=self._norm_weight(take("input_layernorm.weight", hidden)),
             qkv=joined("self_attn", hidden, q=queries, k=keys, v=keys),
             qk_norm=qk_norm,
-            window=config.sliding_window if sliding else None,
+            window=layout.windows[index],
             output=joined("self_attn", queries, o=hidden),
-            mlp_norm=self._place(take("post_attention_layernorm.weight", hidden)),
+            mlp_norm=self._norm_weight(take("post_attention_layernorm.weight", hidden)),
             gate_up=joined("mlp", hidden, gate=inner, up=inner),
             down=joined("mlp", inner, down=hidden),
         )
 
-    def _rotation(self) -> tuple[Tensor, float]:
-        rope, amplitude = self._config.rope_parameters, 1.0
-        if rope["rope_type"] == "default":
-            frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, self._width, 2) / self._width)
-        else:
-            frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](self._config)
-        return frequencies.to(self._device.torch, torch.float32), amplitude
-
     def _place(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._device.torch, self._device.dtype)
+        return tensor.to(self._device.place, self._device.dtype)

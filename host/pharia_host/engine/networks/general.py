@@ -66,7 +66,7 @@ class General:
             self.entries.append((entries.shape[1], entries.shape[2]))
             return queries.flatten(1)
 
-        zero = torch.zeros(1, dtype=torch.int64, device=device.torch)
+        zero = torch.zeros(1, dtype=torch.int64, device=device.place)
         self(zero, zero, None, observe)
         if len(self.entries) != len(windows):
             raise Unsupported("not all of its layers attend")
@@ -97,7 +97,7 @@ def on_pages(model: Pretrained, info: ModelInfo, device: Device) -> Paged:
     if getattr(model, "_is_stateful", False) or not model._can_set_attn_implementation():
         raise Unsupported("its attention cannot be replaced")
     texts = probe_texts(info.vocab_size)
-    expected = [Pass(model)(torch.tensor(t, device=device.torch), None)[0] for t in texts]
+    expected = [Pass(model)(torch.tensor(t, device=device.place), None)[0] for t in texts]
     try:
         model.set_attn_implementation("paged_pharia")
         network = Paged(General(model, info, device), info, device)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..device import Device, upload
 from ..pages import PAGE, pages_for
-from ..scheduler import Chunk, Sequence
+from ..scheduler import Chunk, S
 from .attention import Attention, separate
 from .network import Decoder, Outputs
 
@@ -27,7 +27,7 @@ class Recorder:
     def __init__(self, device: Device) -> None:
         self._cuda = device.cuda
         if device.cuda:
-            self._stream = torch.cuda.Stream()
+            self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
             # The graphs can share their scratch memory, as none leaves a result in it.
             self._pool = torch.cuda.graph_pool_handle()
 
@@ -66,14 +66,14 @@ class Graphs:
         self._recorded: dict[Shape, tuple[Tensor, Callable[[], None]]] = {}
         self._outputs: list[Tensor] = []
 
-    def shape(self, chunks: list[Chunk[Sequence]]) -> Shape | None:
+    def shape(self, chunks: list[Chunk[S]]) -> Shape | None:
         """None if the step is so large that the cost of launching kernels no longer matters."""
         rows = _bucket(sum(chunk.size for chunk in chunks))
         pages = _bucket(max(FEWEST_PAGES, *(pages_for(chunk.end) for chunk in chunks)))
         fits = rows <= self._most_rows and rows * pages <= self._most_pages
         return (rows, pages) if fits else None
 
-    def forward(self, chunks: list[Chunk[Sequence]], shape: Shape) -> Outputs:
+    def forward(self, chunks: list[Chunk[S]], shape: Shape) -> Outputs:
         # A row holds a token, its position and its pages.
         table = np.full((shape[0], 2 + shape[1]), len(self._cache[0]) - 1)
         table[:, :2] = 0
@@ -85,7 +85,7 @@ class Graphs:
             rows[:, 2 : 2 + pages] = chunk.sequence.pages[:pages]
             used += chunk.size
             wanted += range(used - chunk.rows, used)
-        given = upload(table, self._device.torch)
+        given = upload(table, self._device.place)
         if shape not in self._recorded:
             fixed = given.clone()
             self._recorded[shape] = fixed, self._recorder.record(lambda: self._step(fixed))
@@ -95,7 +95,7 @@ class Graphs:
         hidden, logits = self._outputs
         if not wanted:
             return hidden[:used], None
-        return hidden[:used], logits.index_select(0, upload(wanted, self._device.torch))
+        return hidden[:used], logits.index_select(0, upload(wanted, self._device.place))
 
     def _step(self, inputs: Tensor) -> None:
         """Running it twice does no harm: it writes the same keys to the same slots."""

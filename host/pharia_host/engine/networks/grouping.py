@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..pages import pages_for
-from ..scheduler import Chunk, S, Sequence
+from ..scheduler import Chunk, S
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,12 @@ def arrange(chunks: list[Chunk[S]]) -> list[Chunk[S]]:
     return sorted(chunks, key=place)
 
 
-def groups(chunks: list[Chunk[Sequence]], costs: Costs) -> list[tuple[bool, list[Chunk[Sequence]]]]:
+def groups(chunks: list[Chunk[S]], costs: Costs) -> list[tuple[bool, list[Chunk[S]]]]:
     """Runs of chunks, each with whether its tokens should attend `separate`ly or `together`.
 
     A run grows for as long as that is cheaper than starting the next one.
     """
-    runs: list[tuple[bool, list[Chunk[Sequence]]]] = []
+    runs: list[tuple[bool, list[Chunk[S]]]] = []
     union: set[int] = set()
     tokens = widest = cost = 0
     for chunk in chunks:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from ..jobs import ModelInfo
-from ..scheduler import Budget, Chunk, S, Sequence
+from ..scheduler import Budget, Chunk, S
 
 Outputs = tuple[Tensor, Tensor | None]
 """The last hidden state of every token, and the rows of logits that were asked for, if any."""
@@ -42,6 +42,6 @@ class Network(Protocol):
     def arrange(self, chunks: list[Chunk[S]]) -> list[Chunk[S]]:
         """The order in which `forward` works best."""
 
-    def forward(self, chunks: list[Chunk[Sequence]]) -> Outputs: ...
+    def forward(self, chunks: list[Chunk[S]]) -> Outputs: ...
 
     def describe(self) -> str: ...

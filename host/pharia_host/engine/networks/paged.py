@@ -1,5 +1,6 @@
 """A decoder on the paged KV cache: any mix of prompts and decoded tokens in one pass."""
 
+import contextlib
 import logging
 import math
 import mmap
@@ -11,7 +12,7 @@ from torch import Tensor
 from ..device import Device, upload
 from ..jobs import ModelInfo
 from ..pages import PAGE, pages_for
-from ..scheduler import Budget, Chunk, S, Sequence
+from ..scheduler import Budget, Chunk, S
 from . import grouping
 from .attention import Attention, Group, separate, together
 from .graphs import Graphs
@@ -35,7 +36,7 @@ class Paged:
         if device.cuda:
             self._costs = grouping.Costs(20_000, 16, 256 * MIB // max(sizes))
         else:
-            self._costs = grouping.Costs(200, 6, 8 * MIB // max(sizes))
+            self._costs = grouping.Costs(80, 6, 8 * MIB // max(sizes))
 
     def allocate(self, cache_size: int) -> Budget:
         device, pages = self._device, cache_size // self.page_size
@@ -63,15 +64,17 @@ class Paged:
         """Masked slots are still multiplied, so they must hold finite numbers."""
         device = self._device
         if device.cuda or not shape[0]:
-            return torch.zeros(shape, dtype=device.dtype, device=device.torch)
+            return torch.zeros(shape, dtype=device.dtype, device=device.place)
         # The system hands these out only when they are touched, so memory follows use.
         memory = mmap.mmap(-1, math.prod(shape) * device.dtype.itemsize, mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(memory, dtype=device.dtype).view(shape)
 
     def arrange(self, chunks: list[Chunk[S]]) -> list[Chunk[S]]:
         return grouping.arrange(chunks)
 
-    def forward(self, chunks: list[Chunk[Sequence]]) -> Outputs:
+    def forward(self, chunks: list[Chunk[S]]) -> Outputs:
         if self._graphs and (shape := self._graphs.shape(chunks)):
             try:
                 return self._graphs.forward(chunks, shape)
@@ -79,7 +82,7 @@ class Paged:
                 self._stop_graphs(error)
         return self._eager(chunks)
 
-    def _eager(self, chunks: list[Chunk[Sequence]]) -> Outputs:
+    def _eager(self, chunks: list[Chunk[S]]) -> Outputs:
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
@@ -90,7 +93,7 @@ class Paged:
             positions += span
             slots += [pages[position // PAGE] * PAGE + position % PAGE for position in span]
             rows += range(len(tokens) - chunk.rows, len(tokens))
-        device = self._device.torch
+        device = self._device.place
         inputs = upload([tokens, positions, slots], device)
         groups = [self._group(*run) for run in grouping.groups(chunks, self._costs)]
         attention = Attention(self._cache, inputs[2], groups)
@@ -98,8 +101,8 @@ class Paged:
             inputs[0], inputs[1], upload(rows, device) if rows else None, attention
         )
 
-    def _group(self, separately: bool, chunks: list[Chunk[Sequence]]) -> Group:
-        device = self._device.torch
+    def _group(self, separately: bool, chunks: list[Chunk[S]]) -> Group:
+        device = self._device.place
         if not separately:
             return together(chunks, device)
         table = np.zeros((len(chunks), max(pages_for(chunk.end) for chunk in chunks)), np.int64)

@@ -67,7 +67,7 @@ class Plain:
     def arrange(self, chunks: list[Chunk[S]]) -> list[Chunk[S]]:
         return chunks
 
-    def forward(self, chunks: list[Chunk[Sequence]]) -> Outputs:
+    def forward(self, chunks: list[Chunk[S]]) -> Outputs:
         parts = []
         for chunk in chunks:
             sequence = chunk.sequence
@@ -82,7 +82,7 @@ class Plain:
         return torch.cat([hidden for hidden, _ in parts]), torch.cat(logits) if logits else None
 
     def _extend(self, sequence: Sequence, start: int, end: int, rows: int, states: int) -> Outputs:
-        device = self._device.torch
+        device = self._device.place
         tokens = upload(sequence.tokens[start:end], device)
         wanted = upload(range(len(tokens) - rows, len(tokens)), device) if rows else None
         arguments = dict(sequence.state) if isinstance(sequence.state, dict) else {}
@@ -96,7 +96,7 @@ class Plain:
         """If it does not, each step computes the whole sequence again."""
         tokens = probe_texts(self.info.vocab_size)[0]
         sequence, size = Sequence(tokens, Caller(), 0, logits=False), len(tokens)
-        expected, _, _ = self._pass(upload(tokens, self._device.torch), None, use_cache=False)
+        expected, _, _ = self._pass(upload(tokens, self._device.place), None, use_cache=False)
         try:
             self.forward([Chunk(sequence, 0, size // 2, 0)])
             found, _ = self.forward([Chunk(sequence, size // 2, size, 0)])

@@ -30,7 +30,7 @@ def interleaved(
     parts = []
     for start, end in itertools.pairwise([0, 4, *range(8, PAGE + 1)]):
         hidden, _ = forward([Chunk(sequence, start, end, 0) for sequence in sequences])
-        parts.append(hidden.unflatten(0, (len(texts), -1)).clone())
+        parts.append(hidden.reshape(len(texts), end - start, -1).clone())
     return torch.cat(parts, 1)
 
 

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import os
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
@@ -32,15 +34,41 @@ class Weights:
                     self.unread[name.removeprefix("model.")] = (folder / file, name)
 
     def take(self, name: str, *shape: int) -> Tensor:
-        if name not in self.unread:
-            raise Unsupported(f"it has no tensor {name}")
-        file, stored = self.unread.pop(name)
+        file, stored = self._find(name)
+        del self.unread[name]
         # Opened anew each time, or the mapped file would come to count as our memory.
         with safe_open(file, "pt") as opened:
             tensor: Tensor = opened.get_tensor(stored).clone()
         if tensor.shape != shape or not tensor.is_floating_point():
             raise Unsupported(f"its tensor {name} is {tensor.dtype} {list(tensor.shape)}")
         return tensor
+
+    def locate(self, name: str) -> tuple[Path, int]:
+        """The file of a tensor that is still unread, and where in it the tensor starts."""
+        file, stored = self._find(name)
+        with file.open("rb") as stream:
+            header = stream.read(int.from_bytes(stream.read(8), "little"))
+            return file, stream.tell() + json.loads(header)[stored]["data_offsets"][0]
+
+    def _find(self, name: str) -> tuple[Path, str]:
+        if name not in self.unread:
+            raise Unsupported(f"it has no tensor {name}")
+        return self.unread[name]
+
+
+class StoredRows:
+    """Looks up embeddings in the checkpoint's file. A step needs only a few of the rows, and for
+    a small model the table would be a fifth of its memory."""
+
+    def __init__(self, file: Path, start: int, table: Tensor) -> None:
+        self._descriptor = os.open(file, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._start, self._size, self._dtype = start, table[0].nbytes, table.dtype
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        places = (self._start + token * self._size for token in tokens.tolist())
+        rows = bytearray().join(os.pread(self._descriptor, self._size, at) for at in places)
+        return torch.frombuffer(rows, dtype=self._dtype).view(len(tokens), -1)
 
 
 def linear(weight: Tensor, bias: Tensor | None, device: Device) -> Linear:
@@ -51,8 +79,8 @@ def linear(weight: Tensor, bias: Tensor | None, device: Device) -> Linear:
         wide = weight.float()
         if max(wide.max(), -wide.min()) <= torch.finfo(torch.float16).max:
             return _packed(wide, None if bias is None else bias.float())
-    weight = weight.to(device.torch, device.dtype)
-    bias = None if bias is None else bias.to(device.torch, device.dtype)
+    weight = weight.to(device.place, device.dtype)
+    bias = None if bias is None else bias.to(device.place, device.dtype)
     return lambda inputs: functional.linear(inputs, weight, bias)
 
 

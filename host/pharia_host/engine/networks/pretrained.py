@@ -1,0 +1,62 @@
+"""Loads a checkpoint into transformers' own modules."""
+
+import transformers
+
+from ..device import Device
+from ..jobs import ModelSpec
+from .encoder import Encoder
+from .general import on_pages
+from .network import Network, Pretrained, Unsupported
+from .plain import Plain
+
+CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
+UNSTATED_CONTEXT = 8192
+
+
+def load_pretrained(spec: ModelSpec, architecture: str | None, device: Device) -> Network:
+    if architecture not in transformers.CONFIG_MAPPING:
+        raise ValueError(
+            f"transformers {transformers.__version__} does not know its architecture "
+            f"'{architecture}', and code that comes with a checkpoint is never run."
+        )
+    model = _model(spec, device)
+    info = device.info(_context_length(model), model.config.get_text_config().vocab_size)
+    if spec.kind == "encoder":
+        return Encoder(model, info, device)
+    try:
+        return on_pages(model, info, device)
+    except Unsupported as reason:
+        return Plain(model, info, device, str(reason))
+
+
+def _model(spec: ModelSpec, device: Device) -> Pretrained:
+    library: Pretrained = transformers
+    library.logging.set_verbosity_error()
+    library.logging.disable_progress_bar()
+    loader = library.AutoModelForCausalLM if spec.kind == "causal" else library.AutoModel
+    model, report = loader.from_pretrained(
+        spec.folder,
+        dtype=device.dtype,
+        use_safetensors=True,
+        trust_remote_code=False,
+        local_files_only=True,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+    # transformers would fill these with random numbers.
+    if missing := sorted(name for name in report["missing_keys"] if "pooler." not in name):
+        raise ValueError(f"its weights lack {missing[0]}.")
+    for name, found, wanted in sorted(report["mismatched_keys"]):
+        raise ValueError(f"its tensor {name} has the shape {list(found)}, not {list(wanted)}.")
+    if getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # The default leaves the cap out.
+    return model.to(device.place).eval().requires_grad_(False)
+
+
+def _context_length(model: Pretrained) -> int:
+    config = model.config.get_text_config()
+    stated = [length for name in CONTEXT_NAMES if (length := getattr(config, name, 0) or 0) > 0]
+    # RoBERTa and its kin count positions from after the padding token's id.
+    padding = getattr(getattr(model, "embeddings", None), "padding_idx", None)
+    reserved = 0 if padding is None or not hasattr(model, "encoder") else padding + 1
+    return int(stated[0] - reserved) if stated else UNSTATED_CONTEXT
