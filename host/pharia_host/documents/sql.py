@@ -106,13 +106,19 @@ class SqlStore(ABC):
                 RETURNING id"""
             (key,) = first(db.execute(sql, (*_path(collection), uuid.uuid4().hex)))
             _delete(db, key, [entry.name for entry in entries])
+            db.executemany(
+                """INSERT INTO pharia_documents (collection, name, digest, metadata, contents)
+                VALUES (?, ?, ?, ?, ?)""",
+                [(key, e.name, e.digest, e.metadata, e.contents) for e in entries],
+            )
+            # Nobody else can write to the collection now, so its newest rows are these.
+            sql = """SELECT name, id FROM pharia_documents
+                WHERE collection = ? ORDER BY id DESC LIMIT ?"""
+            ids = dict(list(db.execute(sql, (key, len(entries)))))
             facts: list[tuple[object, ...]] = []
             indexes: dict[str, dict[int, Embedded]] = {}
             for entry in entries:
-                sql = """INSERT INTO pharia_documents (collection, name, digest, metadata, contents)
-                    VALUES (?, ?, ?, ?, ?) RETURNING id"""
-                row = (key, entry.name, entry.digest, entry.metadata, entry.contents)
-                (document,) = first(db.execute(sql, row))
+                document = ids[entry.name]
                 facts += [(key, fact, document, value) for fact, value in entry.facts]
                 for index, embedded in entry.indexes.items():
                     indexes.setdefault(index, {})[document] = embedded
