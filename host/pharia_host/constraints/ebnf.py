@@ -8,7 +8,8 @@ from .lexemes import safe_terminals
 from .matching import GrammarError, accepts, is_satisfiable
 from .rules import Rules, times
 
-_MAX_INLINED = 20_000
+_MAX_INLINED = 500_000
+_MAX_ROUNDS = 100
 
 
 class Ebnf:
@@ -64,8 +65,10 @@ def _productive(rules: dict[str, Expression]) -> dict[str, Expression]:
             return Either(parts) if parts else None
         return Series(parts) if len(parts) == len(children(node)) else None
 
-    size = -1
+    size, rounds = -1, 0
     while size != (size := len(kept)):
+        if (rounds := rounds + 1) > _MAX_ROUNDS:
+            raise GrammarError("is nested too deeply. Flatten it")
         # Rules tend to use those below them.
         for name, body in reversed(rules.items()):
             if (pruned := prune(body)) is not None:
@@ -78,6 +81,7 @@ def _productive(rules: dict[str, Expression]) -> dict[str, Expression]:
 def _inline(rules: dict[str, Expression]) -> dict[str, Expression]:
     """The rules that `root` needs, with the regular ones written out where they are used."""
     bodies: dict[str, Expression | None] = {}
+    regular: dict[str, int] = {}
     budget = _MAX_INLINED
 
     def expand(name: str) -> Expression:
@@ -85,20 +89,22 @@ def _inline(rules: dict[str, Expression]) -> dict[str, Expression]:
         if name not in bodies:
             bodies[name] = None
             bodies[name] = _substitute(_as_loop(name, rules[name]), expand)
-        if (body := bodies[name]) is None:
+            parts = list(walk(bodies[name] or Series()))
+            if not any(isinstance(part, Name) for part in parts):
+                regular[name] = len(parts)
+        if (body := bodies[name]) is None or regular.get(name, budget + 1) > budget:
             return Name(name)
-        parts = list(walk(body))
-        if len(parts) > budget or any(isinstance(part, Name) for part in parts):
-            return Name(name)
-        budget -= len(parts)
+        budget -= regular[name]
         return body
 
     expand("root")
-    used = ["root"]
-    for name in used:
-        names = (part.name for part in walk(bodies[name] or Series()) if isinstance(part, Name))
-        used += [other for other in dict.fromkeys(names) if other not in used]
-    return {name: bodies[name] or Series() for name in used}
+    used: dict[str, Expression] = {}
+    waiting = ["root"]
+    while waiting:
+        if (name := waiting.pop()) not in used:
+            used[name] = bodies[name] or Series()
+            waiting += (part.name for part in walk(used[name]) if isinstance(part, Name))
+    return used
 
 
 def _as_loop(name: str, body: Expression) -> Expression:

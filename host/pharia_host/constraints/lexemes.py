@@ -11,7 +11,9 @@ from operator import or_
 
 from .expressions import Chars, Either, Expression, Name, Repeat, Series, children, walk
 
+# Beyond these the analysis would take seconds, and single characters are used throughout.
 _MAX_WORK = 500_000
+_MAX_SIZE = 10_000
 
 
 class Automaton:
@@ -69,7 +71,10 @@ def safe_terminals(rules: dict[str, Expression]) -> Callable[[Expression], bool]
             for child in children(node):
                 yield from terminals(child)
 
-    while work < _MAX_WORK:
+    if is_whole(rules["root"]):
+        return is_whole
+    size = sum(1 for body in rules.values() for _ in walk(body))
+    while size <= _MAX_SIZE:
         found = {terminal for body in rules.values() for terminal in terminals(body)}
         automata = {node: automata.get(node) or Automaton(node) for node in found}
         longer = [node for node in found if not isinstance(node, Chars)]
@@ -90,7 +95,7 @@ def safe_terminals(rules: dict[str, Expression]) -> Callable[[Expression], bool]
 
 def _overruns(longer: Automaton, shorter: Automaton, follow: Chars) -> bool:
     """Whether `longer` can read a whole match of `shorter` and then a character of `follow`."""
-    if not longer.first.overlaps(shorter.first):
+    if not (follow.ranges and longer.first.overlaps(shorter.first)):
         return False
     seen = {(0, 0)}
     waiting = [(0, 0)]

@@ -20,6 +20,8 @@ from .patterns import Pattern
 from .shapes import ENDLESS, Array, Choice, Link, Literals, Object, Shape, Text, choice, exactly
 from .strings import ENCODINGS, FORMATS, is_possible
 
+MAX_RECURSION = 16
+_MAX_UNROLLED = 150
 _MAX_SHAPES = 100_000
 _MAX_LISTED_NUMBERS = 2_000
 _MAX_RIVALS = 16
@@ -31,12 +33,26 @@ _OPEN = (
 )
 
 
+def lower_schema(node: CanonicalSchema, outline: Outline) -> tuple[Shape | None, set[str]]:
+    """The schema's shape, and the keywords that it leaves out."""
+    lowering = Lowering()
+    shape = lowering.lower(node, outline)
+    # A small model never leaves a loop that it may stay in, so recursion is unrolled to an end.
+    if lowering.recurs and lowering.size <= _MAX_UNROLLED:
+        with suppress(RecursionError):
+            shape = Lowering(MAX_RECURSION).lower(node, outline) or shape
+    return shape, lowering.gaps
+
+
 class Lowering:
-    def __init__(self) -> None:
+    def __init__(self, max_recursion: int | None = None) -> None:
         self.gaps: set[str] = set()
+        self.size = 0
+        self.recurs = False
         self.anything = _anything()
-        self._links: dict[CanonicalSchema, Link | None] = {}
-        self._count = 0
+        self._max_recursion = max_recursion
+        self._links: dict[tuple[CanonicalSchema, int], Link | None] = {}
+        self._path: list[CanonicalSchema] = []
 
     def lower(self, node: CanonicalSchema | None, outline: Outline) -> Shape | None:
         """`None` if no value fits. As a `node`, it stands for the schema that allows anything."""
@@ -112,12 +128,20 @@ class Lowering:
 
     def _linked(self, node: CanonicalSchema, outline: Outline) -> Shape | None:
         """A reference, or a combination with one, which may lead back to itself."""
-        if node not in self._links:
-            self._links[node] = link = Link()
+        self.recurs |= node in self._path
+        depth = 0
+        if self._max_recursion is not None:
+            depth = len(self._path) + 1 - len({*self._path, node})
+            if depth >= self._max_recursion:
+                return None
+        if (key := (node, depth)) not in self._links:
+            self._links[key] = link = Link()
+            self._path.append(node)
             link.target = self._all_of([node], [], outline)
+            self._path.pop()
             if link.target is None:
-                self._links[node] = None
-        return self._links[node]
+                self._links[key] = None
+        return self._links[key]
 
     def _all_of(
         self,
@@ -158,8 +182,8 @@ class Lowering:
         return self.lower(joined, outline)
 
     def _spend(self) -> None:
-        self._count += 1
-        if self._count > _MAX_SHAPES:
+        self.size += 1
+        if self.size > _MAX_SHAPES:
             raise GrammarError(f"is too large: it unfolds to more than {_MAX_SHAPES:,} parts")
 
     def _of_type(self, name: str, outline: Outline) -> Shape | None:

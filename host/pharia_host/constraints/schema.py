@@ -8,7 +8,7 @@ import jsonschema_rs
 from jsonschema_rs import CanonicalSchema, canonical
 
 from .json_grammar import JsonGrammar
-from .lowering import Lowering
+from .lowering import lower_schema
 from .matching import GrammarError, is_satisfiable
 from .outline import Outline
 from .rules import Rules
@@ -36,14 +36,12 @@ class Schema:
 
     def __init__(self, document: dict[str, Any], *, objects_only: bool = False) -> None:
         document = _with_draft(document)
-        lowering = Lowering()
         try:
             self._validator = jsonschema_rs.validator_for(
                 document, validate_formats=True, offline=True
             )
-            shape = lowering.lower(
-                _canonical(document, lowering.gaps), Outline(document, [document])
-            )
+            node, set_aside = _canonical(document)
+            shape, gaps = lower_schema(node, Outline(document, [document]))
         except (
             jsonschema_rs.ValidationError,
             jsonschema_rs.ReferencingError,
@@ -57,7 +55,7 @@ class Schema:
             if not shape.options:
                 raise GrammarError('allows no object. Give it "type": "object"')
         self.shape: Shape = shape
-        self.gaps = frozenset(lowering.gaps)
+        self.gaps = frozenset(set_aside | gaps)
         rules = Rules()
         self.grammar = rules.lark(self.rule(rules))
         if not is_satisfiable(self.grammar):
@@ -95,12 +93,14 @@ def _with_draft(document: dict[str, Any]) -> dict[str, Any]:
     return next(filter(jsonschema_rs.meta.is_valid, candidates), candidates[0])
 
 
-def _canonical(document: dict[str, Any], gaps: set[str]) -> CanonicalSchema:
+def _canonical(document: dict[str, Any]) -> tuple[CanonicalSchema, set[str]]:
+    """The canonical form, and the keywords that had to be set aside to get it."""
+    gaps: set[str] = set()
     for keywords in ((), *_SET_ASIDE):
         document = _without(document, keywords, gaps) if keywords else document
         node = jsonschema_rs.canonicalize(document, validate_formats=True, offline=True)
         if node.kind != canonical.CanonicalKind.RAW:
-            return node
+            return node, gaps
     raise GrammarError("is too complex to enforce. Use fewer nested unions")
 
 

@@ -104,6 +104,11 @@ class Format(ABC):
         return set(filter(None, own))
 
     @property
+    def inline_markers(self) -> set[str]:
+        """Those that can stand inside an assistant's turn without ending it."""
+        return self.all_markers - {*self.stop_markers, *self.noise}
+
+    @property
     def all_markers(self) -> set[str]:
         return {*self.markers_without_calls, self.call_open, *self.call_markers}
 

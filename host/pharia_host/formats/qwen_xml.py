@@ -84,7 +84,7 @@ def _read_value(reader: Reader, calls: Calls, schema: Schema | None, key: str) -
     # A model may leave an empty value with one line break instead of two.
     if not (yield from reader.accept(_VALUE_END + "\n", "</parameter>")):
         yield from reader.accept("\n")
-        if not (yield from reader.until([_VALUE_END], lambda piece: add(piece.text))):
+        if not (yield from reader.until([_VALUE_END + "\n"], lambda piece: add(piece.text))):
             raise NoCall
         yield from reader.accept(_VALUE_END)
     if streams:

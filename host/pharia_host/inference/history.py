@@ -13,12 +13,11 @@ from ..formats.ids import CallIds
 Turn = dict[str, Any]
 
 
-def to_turns(
-    messages: Sequence[Message], format: Format, quote: Callable[[Any], Any]
-) -> list[Turn]:
+def to_turns(messages: Sequence[Message], format: Format, quote: Callable[..., Any]) -> list[Turn]:
     """Each result is paired with its call, under an id that the family's template accepts.
 
-    Only the skill's own words, which are the system's and the assistant's, may spell a marker.
+    Only the system may spell any marker. The assistant may have echoed the user, so it keeps just
+    those of its reasoning and its calls.
     """
     new_id = CallIds(format)
     unanswered: list[tuple[str, ToolCall]] = []
@@ -29,6 +28,7 @@ def to_turns(
         if message.role in (Role.User, Role.Tool):
             turn["content"] = quote(turn["content"])
         if message.role == Role.Assistant:
+            turn["content"] = quote(turn["content"], format.inline_markers)
             unanswered = [
                 (call.id, dataclasses.replace(call, id=new_id(call.id)))
                 for call in message.tool_calls or ()
@@ -55,7 +55,7 @@ def spelled_out(turns: list[Turn], format: Format) -> list[Turn]:
     plain: list[Turn] = []
     for are_results, group in groupby(turns, lambda turn: turn["role"] == "tool"):
         if are_results:
-            results = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in group)
+            results = (spell_result(turn["content"]) for turn in group)
             plain.append({"role": "user", "content": "\n".join(results)})
             continue
         for turn in group:
@@ -64,6 +64,10 @@ def spelled_out(turns: list[Turn], format: Format) -> list[Turn]:
             kept = {key: value for key, value in turn.items() if key != "tool_calls"}
             plain.append(kept | {"content": "\n".join(filter(None, content))})
     return plain
+
+
+def spell_result(text: str) -> str:
+    return f"<tool_response>\n{text}\n</tool_response>"
 
 
 def with_one_system_turn(turns: list[Turn]) -> list[Turn]:

@@ -1,6 +1,6 @@
 """From a conversation to a prompt. What a template cannot express is said in plain words."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -125,9 +125,12 @@ class Prompter:
             f"You can call these functions:\n<tools>\n{listing}\n</tools>\n\n"
             f"To call a function, answer in this form:\n{example}",
         )
-        # A small model rarely decides on a call until it has seen itself make one.
-        ask = {"role": "user", "content": "Show me how you call a function."}
-        return [system, ask, {"role": "assistant", "content": example}, *rest]
+        # A small model copies what it has seen itself do. It rarely calls without having made a
+        # call, and calls for ever without having answered from a result.
+        lesson = [("user", "Show me how you call a function."), ("assistant", example)]
+        if rest and rest[-1]["role"] == "tool":
+            lesson += [("user", history.spell_result("42")), ("assistant", "The result is 42.")]
+        return [system, *({"role": role, "content": text} for role, text in lesson), *rest]
 
     def _schema(self, params: ChatParams) -> str | None:
         wanted = params.response_format
@@ -143,10 +146,10 @@ class Prompter:
         except InvalidRequest:
             return ""
 
-    def _quote(self, value: Any) -> Any:
+    def _quote(self, value: Any, keep: Collection[str] = ()) -> Any:
         match value:
             case str():
-                return self._tokenizer.quote(value)
+                return self._tokenizer.quote(value, keep)
             case dict():
                 return {self._quote(key): self._quote(item) for key, item in value.items()}
             case list():

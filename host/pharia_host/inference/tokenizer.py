@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -69,9 +70,11 @@ class Tokenizer:
             size *= 2
         return False
 
-    def quote(self, text: str) -> str:
+    def quote(self, text: str, keep: Collection[str] = ()) -> str:
         """Flag the markers in `text`, so that they stay text in any prompt made from it."""
-        return self._spelling.sub(lambda found: self._quote + found[0], text)
+        return self._spelling.sub(
+            lambda found: self._quote * (found[0] not in keep) + found[0], text
+        )
 
     def token_bytes(self, token: int) -> bytes:
         """Empty for the ids with which a model pads its vocabulary."""
