@@ -28,9 +28,16 @@ from .jobs import Generate, ModelSpec, Sampling, Step
 from .networks.network import Pretrained
 from .wire import Job
 
-SHAPE = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-SHAPE_REST = ("num_key_value_heads", "head_dim", "vocab_size")
-SIZES = {"1.7b": (2048, 6144, 28, 16, 8, 128, 151_936), "tiny": (64, 96, 2, 4, 2, 16, 512)}
+SIZES = ("1.7b", "tiny")
+SHAPES = {
+    "hidden_size": (2048, 64),
+    "intermediate_size": (6144, 96),
+    "num_hidden_layers": (28, 2),
+    "num_attention_heads": (16, 4),
+    "num_key_value_heads": (8, 2),
+    "head_dim": (128, 16),
+    "vocab_size": (151_936, 512),
+}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 
 Finding = tuple[bool, str]
@@ -66,10 +73,12 @@ def main(arguments: list[str] | None = None) -> int:
 def _write_model(folder: Path, architecture: str, size: str, device: Device) -> None:
     library: Pretrained = transformers
     library.logging.disable_progress_bar()
-    shape = dict(zip(SHAPE + SHAPE_REST, SIZES[size], strict=True))
+    shape = {name: values[SIZES.index(size)] for name, values in SHAPES.items()}
     extra = EXPERTS if architecture.endswith("moe") else {}
     spread = shape["hidden_size"] ** -0.5
-    config = library.AutoConfig.for_model(architecture, initializer_range=spread, **shape, **extra)
+    config = library.AutoConfig.for_model(
+        architecture, initializer_range=spread, tie_word_embeddings=True, **shape, **extra
+    )
     torch.manual_seed(0)
     with device.place:
         model = library.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

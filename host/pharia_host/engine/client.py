@@ -34,6 +34,8 @@ ENVIRONMENT = {
     # A step's tensors stay in that heap, and larger ones go back to the system.
     "MALLOC_MMAP_THRESHOLD_": str(4 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(16 << 20),
+    # Each step reads all the weights, which goes faster from huge pages.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 LONGEST_PAUSE = 30.0
 RELOAD = -1

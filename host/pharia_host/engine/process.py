@@ -42,7 +42,8 @@ def main(descriptor: int, settings: EngineSettings) -> NoReturn:
         Loop(settings, events, send).run()
     except Exception:
         log.exception("The engine cannot go on.")
-    os._exit(1)
+    finally:
+        os._exit(1)
 
 
 def _listen(connection: socket.socket, events: "SimpleQueue[Event]") -> NoReturn:

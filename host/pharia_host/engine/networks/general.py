@@ -24,11 +24,13 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    attend: Attend,
+    attend: Attend | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    if attend is None:
+        raise Unsupported("its layers pass no arguments on to their attention")
     unknown = [
         name
         for name, given in others.items()

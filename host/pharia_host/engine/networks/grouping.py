@@ -1,5 +1,6 @@
 """Cuts a step's chunks into the groups that make one call to attention each."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from ..pages import pages_for
@@ -17,11 +18,12 @@ class Costs:
 
 def arrange(chunks: list[Chunk[S]]) -> list[Chunk[S]]:
     """Puts those that share a prefix side by side, and the lone decoded tokens last, by length."""
-    first_pages = [chunk.sequence.pages[:4][-1] for chunk in chunks]
+    # A prefix shorter than four pages is not worth sharing a group for.
+    fourth_pages = Counter(chunk.sequence.pages[:4][-1] for chunk in chunks)
 
     def place(chunk: Chunk[S]) -> tuple[int, list[int]]:
         pages = chunk.sequence.pages
-        alone = chunk.size == 1 and first_pages.count(pages[:4][-1]) == 1
+        alone = chunk.size == 1 and fourth_pages[pages[:4][-1]] == 1
         return (chunk.end, []) if alone else (0, pages)
 
     return sorted(chunks, key=place)
