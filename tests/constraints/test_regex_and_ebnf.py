@@ -135,6 +135,8 @@ def test_an_alternative_that_never_ends_is_not_offered():
         (Regex("a^b"), "unsatisfiable"),
         (Regex("(?=a)b"), "unsatisfiable"),
         (Regex("(" * 5000 + ")" * 5000), "nested too deeply"),
+        (Regex("b|((a{1000}){1000}){1000}"), "too large"),
+        (Grammar('root ::= a{999}\na ::= b{999}\nb ::= "x"'), "too large"),
         (Grammar(""), "no rule called 'root'"),
         (Grammar("root ::= missing"), "no rule called 'missing'"),
         (Grammar('root ::= "a"\nx ::= "b'), "line 2"),

@@ -344,6 +344,7 @@ def test_what_no_grammar_can_hold_is_left_to_the_final_check(schema, keyword, te
         (record("a", a={"$ref": "#"}), "unsatisfiable"),
         (array({"type": "boolean"}, uniqueItems=True, minItems=3), "unsatisfiable"),
         ({"type": "string", "allOf": [{"pattern": "^a"}, {"pattern": "^b"}]}, "unsatisfiable"),
+        (array(array({"const": 0}, minItems=9999), minItems=9999), "too large"),
         ({"enum": ["x" * (1 << 20)]}, r"limits\.constraint-size"),
     ],
 )

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from .ebnf_syntax import EbnfReader
 from .expressions import Chars, Either, Expression, Name, Repeat, Series, children, to_regex, walk
+from .lengths import shortest_match
 from .lexemes import safe_terminals
 from .matching import GrammarError, accepts, is_satisfiable
 from .rules import Rules, times
@@ -65,14 +66,16 @@ def _productive(rules: dict[str, Expression]) -> dict[str, Expression]:
             return Either(parts) if parts else None
         return Series(parts) if len(parts) == len(children(node)) else None
 
-    size, rounds = -1, 0
-    while size != (size := len(kept)):
+    shortest: dict[str, int] = {}
+    before, rounds = None, 0
+    while before != (before := dict(shortest)):
         if (rounds := rounds + 1) > _MAX_ROUNDS:
             raise GrammarError("is nested too deeply. Flatten it")
         # Rules tend to use those below them.
         for name, body in reversed(rules.items()):
             if (pruned := prune(body)) is not None:
                 kept[name] = pruned
+                shortest[name] = shortest_match(pruned, shortest)
     if "root" not in kept:
         raise GrammarError("is unsatisfiable: the rule 'root' can never end")
     return kept

@@ -13,6 +13,7 @@ from functools import reduce
 from jsonschema_rs import CanonicalSchema, canonical
 
 from . import containers
+from .lengths import shortest_value
 from .matching import GrammarError
 from .numbers import exact, integers, number
 from .outline import Outline
@@ -37,6 +38,8 @@ def lower_schema(node: CanonicalSchema, outline: Outline) -> tuple[Shape | None,
     """The schema's shape, and the keywords that it leaves out."""
     lowering = Lowering()
     shape = lowering.lower(node, outline)
+    if shape:
+        shortest_value(shape, {})
     # A small model never leaves a loop that it may stay in, so recursion is unrolled to an end.
     if lowering.recurs and lowering.size <= _MAX_UNROLLED:
         with suppress(RecursionError):

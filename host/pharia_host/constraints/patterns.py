@@ -16,6 +16,7 @@ from .expressions import (
     to_regex,
     walk,
 )
+from .lengths import shortest_match
 from .regex_syntax import RegexReader
 from .rules import NOTHING, Rules
 
@@ -29,6 +30,7 @@ class Pattern:
     def __init__(self, source: str, *, whole: bool = False) -> None:
         """Like JSON Schema's `pattern`, it may match anywhere, unless it must match the `whole`."""
         reader = RegexReader(source)
+        shortest_match(reader.tree)
         self.exact = not reader.approximate
         before, after = (Anchor(True), Anchor(False)) if whole else (ANYTHING, ANYTHING)
         self._tree = Series((before, reader.tree, after))

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
+from typing import TYPE_CHECKING
 
-from .patterns import Pattern
+if TYPE_CHECKING:
+    from .patterns import Pattern
 
 Scalar = str | int | float | Decimal | bool | None
 # No reply gets this long, so a larger bound on a length is as good as none.
@@ -20,8 +22,8 @@ class Literals:
 class Text:
     min_length: int = 0
     max_length: int | None = None
-    patterns: tuple[Pattern, ...] = ()
-    excluded_patterns: tuple[Pattern, ...] = ()
+    patterns: tuple["Pattern", ...] = ()
+    excluded_patterns: tuple["Pattern", ...] = ()
     excluded: tuple[str, ...] = ()
 
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 
 from .expressions import ANY_CHAR, Chars
+from .lengths import shortest_value
 from .matching import is_satisfiable
 from .rules import Rules, escape, one_of, times
 from .shapes import Text
@@ -83,6 +84,7 @@ def bare_string(text: Text, rules: Rules) -> str:
 
 
 def is_possible(text: Text) -> bool:
+    shortest_value(text, {})
     rules = Rules()
     return is_satisfiable(rules.lark(_terminal(text, rules, _in_json, lambda v: _quoted(v)[1:-1])))
 

@@ -45,6 +45,8 @@ class Format(ABC):
     prose_prefix = ""
 
     call_open: ClassVar[str]
+    # Free text that has got this far into `call_open` must go on to a call.
+    call_stem = ""
     call_markers: tuple[str, ...] = ()
     stop_markers: tuple[str, ...] = ()
     markers: tuple[str, ...] = ()
@@ -86,7 +88,7 @@ class Format(ABC):
         """The grammar of all that follows `reply_open`."""
         contract = grammar.contract
         free = not (contract.answer or contract.forced)
-        prose = grammar.prose(*([self.call_open] if contract.offered else []))
+        prose = grammar.prose(*([self.call_stem or self.call_open] if contract.offered else []))
         options = [prose] if free else []
         if contract.answer:
             # Without its closing tag on offer, a model would write on where a regex lets it.

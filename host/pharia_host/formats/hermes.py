@@ -38,6 +38,8 @@ class Fallback(Hermes):
     """For every other model. The prompt teaches it Hermes's way, whatever its template knows."""
 
     name = "fallback"
+    # Such a model has never seen the tag, and tends to misspell it.
+    call_stem = "<tool_"
 
     @classmethod
     def recognises(cls, template: str) -> bool:

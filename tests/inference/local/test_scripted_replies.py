@@ -175,6 +175,11 @@ async def test_prose_may_lead_up_to_a_call(folders):
     assert (reply.message.content, made(reply)) == ("On it <t.", CALLS[:1])
 
 
+async def test_an_untrained_model_cannot_misspell_its_way_out_of_a_call(folders):
+    with pytest.raises(Forbidden, match=r"<tool_n$"):
+        await chat(scripted(folders["plain"], "<toolbar> <tool_note>")[0], tools=TOOLS)
+
+
 async def test_solar_goes_on_after_the_token_that_ends_its_reasoning(folders, tmp_path):
     shutil.copytree(folders["solar"], tmp_path, dirs_exist_ok=True)
     end = scripted(tmp_path)[0].tokenizer.markers["<|end|>"]
