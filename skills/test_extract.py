@@ -9,7 +9,7 @@ def test_the_model_is_held_to_the_schema_of_the_output():
     assert csi.requests[0].params.response_format.schema == Person.model_json_schema()
 
 
-def test_a_real_model_finds_the_name_and_the_age(host_csi):
+def test_a_real_model_finds_the_name_and_the_city(host_csi):
     text = "Ada Lovelace, 36, is a mathematician who lives in London."
     person = extract(host_csi, Input(text=text))
-    assert (person.name, person.age) == ("Ada Lovelace", 36)
+    assert (person.name, person.city) == ("Ada Lovelace", "London")

@@ -29,12 +29,8 @@ class ReplyParser:
         self._reader = Reader()
         self._found: list[Piece] = []
         self._calls = Calls(self._reader, tools, new_id, self._found.append)
-        self._markers = [
-            *format.noise,
-            format.reply_close.strip(),
-            format.call_open if tools else "",
-        ]
-        self._markers = list(filter(None, self._markers))
+        markers = (*format.noise, format.reply_close.strip(), format.call_open if tools else "")
+        self._markers = list(filter(None, markers))
         self._content = _Trimmed(self._found.append, holds=bool(self._markers) and not verbatim)
         self._verbatim = verbatim
         self._cut_off = False
@@ -70,9 +66,8 @@ class ReplyParser:
                 return
         if thinking is Thinking.UNDER_WAY:
             yield from self._read_thoughts()
-            if not (yield from reader.accept(gap := format.after_thinking)) and reader.is_cut_off(
-                gap
-            ):
+            header = format.after_thinking
+            if not (yield from reader.accept(header)) and reader.is_cut_off(header):
                 return
         else:
             self._content.hold(lead)
@@ -114,8 +109,8 @@ class ReplyParser:
 
     def _read_free(self) -> Reading[None]:
         reader, format, content = self._reader, self._format, self._content
-        prefix = format.prose_prefix if self._calls.schemas else ""
-        for opener in filter(None, (format.reply_open.strip(), format.answer_open, prefix)):
+        openers = (format.reply_open.strip(), format.answer_open, format.prose_prefix)
+        for opener in filter(None, openers):
             content.hold((yield from reader.spaces()))
             if (yield from reader.accept(opener)):
                 content.markup()

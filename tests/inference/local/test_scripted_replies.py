@@ -180,6 +180,11 @@ async def test_an_untrained_model_cannot_misspell_its_way_out_of_a_call(folders)
         await chat(scripted(folders["plain"], "<toolbar> <tool_note>")[0], tools=TOOLS)
 
 
+async def test_hunyuans_prefix_is_dropped_even_when_no_tool_may_be_called(folders):
+    backend, _ = scripted(folders["hunyuan"], SCRIPTS["hunyuan"][0] + "助手：好\n</answer>")
+    assert (await chat(backend, tools=TOOLS, tool_choice="none")).message.content == "好"
+
+
 async def test_solar_goes_on_after_the_token_that_ends_its_reasoning(folders, tmp_path):
     shutil.copytree(folders["solar"], tmp_path, dirs_exist_ok=True)
     end = scripted(tmp_path)[0].tokenizer.markers["<|end|>"]
