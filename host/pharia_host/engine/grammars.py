@@ -1,5 +1,6 @@
 """Which tokens a grammar allows next. Compiling happens on a thread, beside the step loop."""
 
+import contextlib
 import functools
 import json
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -72,6 +73,21 @@ class Matcher:
             if token in self._text_stops or token >= self._vocabulary.logit_rows:
                 return tokens[:index]
         return tokens
+
+    def guess(self) -> tuple[int, NDArray[np.uint8]] | None:
+        """The likely next token, and what is allowed after it.
+
+        The end of forced text, such as the quote that opens a string, is left to the model, which
+        may want a longer token that starts with it. Mostly it does not.
+        """
+        text = self._inner.compute_ff_bytes()
+        for token in self._vocabulary.tokenizer.tokenize_bytes(text)[:1] if text else []:
+            ahead = Matcher(self._inner.deep_copy(), self._vocabulary, frozenset(self._stops))
+            with contextlib.suppress(InvalidRequest):
+                ahead.consume(token)
+                if token < self._vocabulary.logit_rows and token not in self._stops:
+                    return None if ahead.finished else (token, ahead.allowed())
+        return None
 
 
 class Grammars:

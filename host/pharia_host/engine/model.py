@@ -65,7 +65,9 @@ class Model:
             raise InvalidRequest("The number of top logprobs cannot be negative.")
         if isinstance(job, Score):
             return Scoring(number, job)
-        return Generating(number, job, min(info.context_length, self.capacity))
+        # Only a cache of ours can take a wrong guess back.
+        longest = min(info.context_length, self.capacity)
+        return Generating(number, job, longest, guessing=self.scheduler.budget.paged)
 
     def add(self, task: Task) -> None:
         self.tasks[task.number] = task

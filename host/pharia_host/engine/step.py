@@ -17,6 +17,7 @@ from .tasks import Generating, Reading, Scoring, Task
 from .wire import Answer
 
 Answers = list[tuple[Task, Answer]]
+Draws = dict[Task, list[Draw]]
 
 
 def run_step(network: Network, chunks: list[Chunk[Task]]) -> Answers:
@@ -39,19 +40,16 @@ def run_step(network: Network, chunks: list[Chunk[Task]]) -> Answers:
     return answers
 
 
-def _draws(chunks: list[Chunk[Task]]) -> tuple[dict[Task, Draw], Answers]:
-    """A draw for each task that samples now, and the errors of those whose grammar gave up."""
-    draws: dict[Task, Draw] = {}
+def _draws(chunks: list[Chunk[Task]]) -> tuple[Draws, Answers]:
+    """The draws of each task that samples now, and the errors of those whose grammar gave up."""
+    draws: Draws = {}
     failures: Answers = []
     for chunk in chunks:
         if chunk.rows and isinstance(task := chunk.sequence, Generating):
             try:
-                allowed = task.matcher.allowed() if task.matcher else None
+                draws[task] = task.draws(chunk.rows)
             except HostError as error:
                 failures.append((task, error))
-            else:
-                position = len(task.tokens) - task.prompt_length
-                draws[task] = Draw(task.job.sampling, task.seed, position, task.counts, allowed)
     return draws, failures
 
 
@@ -71,7 +69,7 @@ def _top(task: Task) -> int | None:
     return task.job.top if isinstance(task, Scoring) else None
 
 
-def _predict(chunks: list[Chunk[Task]], logits: Tensor, draws: dict[Task, Draw]) -> list[Tensor]:
+def _predict(chunks: list[Chunk[Task]], logits: Tensor, draws: Draws) -> list[Tensor]:
     """The next token of each row, sampled or given. Then, if any task asks for logprobs: that
     token's, the top ones with their tokens, and the candidates'."""
     device, width = logits.device, logits.shape[1]
@@ -81,7 +79,7 @@ def _predict(chunks: list[Chunk[Task]], logits: Tensor, draws: dict[Task, Draw])
     for chunk in chunks:
         task = chunk.sequence
         if task in draws:
-            sampled.append(len(given))
+            sampled += range(len(given), len(given) + chunk.rows)
         given += task.tokens[chunk.end - chunk.rows + 1 : chunk.end + 1]
         if chunk.end == len(task.tokens):
             if isinstance(task, Scoring):
@@ -95,7 +93,7 @@ def _predict(chunks: list[Chunk[Task]], logits: Tensor, draws: dict[Task, Draw])
     if sampled:
         rows = upload(sampled, device)
         own = logits.contiguous() if len(sampled) == len(given) else logits.index_select(0, rows)
-        tokens.index_copy_(0, rows, sample(own, list(draws.values())))
+        tokens.index_copy_(0, rows, sample(own, list(itertools.chain(*draws.values()))))
     if logprobs is None:
         return [tokens]
     return [
@@ -106,9 +104,7 @@ def _predict(chunks: list[Chunk[Task]], logits: Tensor, draws: dict[Task, Draw])
     ]
 
 
-def _deliver(
-    chunks: list[Chunk[Task]], draws: dict[Task, Draw], arrays: Iterator[NDArray[Any]]
-) -> Answers:
+def _deliver(chunks: list[Chunk[Task]], draws: Draws, arrays: Iterator[NDArray[Any]]) -> Answers:
     tokens, *rest = (array.tolist() for array in arrays)
     logprobs, top_logprobs, top_tokens, listed = rest or [[]] * 4
     candidates = iter(listed)
@@ -130,7 +126,9 @@ def _deliver(
         elif isinstance(task, Generating) and task in draws:
             top = task.job.logprobs
             try:
-                step = task.accept(tokens[row], None if top is None else report(row, top))
+                step = task.accept(
+                    tokens[row : row + chunk.rows], None if top is None else report(row, top)
+                )
             except HostError as error:
                 answers.append((task, error))
             else:

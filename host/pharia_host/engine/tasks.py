@@ -8,32 +8,67 @@ from numpy.typing import NDArray
 from ..errors import InvalidRequest
 from .grammars import Matcher
 from .jobs import Generate, Read, Score, Scores, Step, TokenLogprobs
+from .pages import PAGE
+from .sampling import Draw
 from .scheduler import Sequence
 
 
 class Generating(Sequence):
-    def __init__(self, number: int, job: Generate, longest: int) -> None:
+    """Under a grammar, `tokens` may end in a guess. The step then samples both in its place and
+    after it, and keeps the second token only if the first is the guess. That changes no text."""
+
+    def __init__(self, number: int, job: Generate, longest: int, *, guessing: bool) -> None:
         super().__init__(job.prompt, job.caller, len(job.prompt) - 1, logits=True)
         self.number = number
         self.job = job
         self.longest = min(longest, len(job.prompt) + job.max_tokens)
         self.matcher: Matcher | None = None
-        self.counts: Counter[int] = Counter()
+        self._counts: Counter[int] = Counter()
         seed = job.sampling.seed
-        self.seed = np.random.SeedSequence(None if seed is None else seed % 2**64)
+        self._seed = np.random.SeedSequence(None if seed is None else seed % 2**64)
         self._reported = len(job.prompt)
         self._stopped = False
+        self._guessing = guessing and job.logprobs is None
+        self._after_guess: NDArray[np.uint8] | None = None
 
     def begin(self, matcher: Matcher | None) -> Step | None:
         """The only step, if the reply is complete without the model."""
         self.matcher = matcher
         self._fast_forward()
-        return self._step(None) if self._finished else None
+        if self._finished:
+            return self._step(None)
+        self._guess()
+        return None
 
-    def accept(self, token: int, logprobs: TokenLogprobs | None) -> Step:
-        self._append(token)
+    def draws(self, rows: int) -> list[Draw]:
+        sampling, position = self.job.sampling, self.wanted + 1 - self.prompt_length
+        allowed = self.matcher.allowed() if self.matcher else None
+        draws = [Draw(sampling, self._seed, position, self._counts, allowed)]
+        if rows > 1:
+            counts = self._counts + Counter(self.tokens[-1:])
+            draws.append(Draw(sampling, self._seed, position + 1, counts, self._after_guess))
+        return draws
+
+    def accept(self, sampled: list[int], logprobs: TokenLogprobs | None) -> Step:
+        if self._after_guess is not None:
+            self._after_guess = None
+            if self.tokens.pop() != sampled[0]:
+                sampled, self.computed = sampled[:1], len(self.tokens)
+        for token in sampled:
+            self._append(token)
         self._fast_forward()
-        return self._step(None if logprobs is None else [logprobs])
+        step = self._step(None if logprobs is None else [logprobs])
+        if not step.finish:
+            self._guess()
+        return step
+
+    def _guess(self) -> None:
+        length = len(self.tokens) + 1
+        # A guess must not complete a page, since that page would be published for others.
+        possible = self._guessing and length < self.longest and length % PAGE
+        if possible and self.matcher and (guess := self.matcher.guess()):
+            token, self._after_guess = guess
+            self.tokens.append(token)
 
     @property
     def _finished(self) -> bool:
@@ -42,7 +77,7 @@ class Generating(Sequence):
     def _append(self, token: int) -> None:
         self.wanted = len(self.tokens)
         self.tokens.append(token)
-        self.counts[token] += 1
+        self._counts[token] += 1
         if token in self.job.stop_tokens:
             self._stopped = True
         elif self.matcher:
