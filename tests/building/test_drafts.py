@@ -48,7 +48,6 @@ def test_a_stream_is_a_draft_too(write, draft):
         ("import jsonschema_rs", r"The package 'jsonschema.rs' needs native code"),
         ("import httptools", r"The package 'httptools' needs native code"),
         ("import ssl", r"^one\.py, line 1: A component has no 'ssl'"),
-        ("import sqlite3", "A component has no 'sqlite3'"),
         ("import ctypes", "A component has no 'ctypes'"),
         ("import pharia_skill.testing", r"pharia_skill\.testing.* only outside a component"),
         ("raise SystemExit", r"^one\.py, line 1: SystemExit$"),
@@ -88,11 +87,14 @@ def test_an_import_that_never_ends_is_a_broken_draft(write, draft):
 @pytest.mark.parametrize(
     ("above", "result", "expected"),
     [
+        ("import sqlite3", "sqlite3.connect(':memory:').execute('select 1 + 1').fetchone()", [2]),
         ("import yaml", "yaml.safe_load('a: [1]')", {"a": [1]}),
         ("from opentelemetry import trace", "trace.get_current_span().is_recording()", False),
     ],
 )
-def test_optional_native_code_and_namespace_packages_work(write, draft, above, result, expected):
+def test_sqlite_optional_native_code_and_namespace_packages_work(
+    write, draft, above, result, expected
+):
     assert draft(write({"one.py": function(result, above)}) / "one.py").send(None) == expected
 
 
