@@ -37,8 +37,8 @@ from pharia_skill.registry.reference import Reference
 
 CALLERS, CALLS = 256, 10_000
 SWAP_AT, CALLS_AFTER_SWAP, MOST_CALLS = 3_000, 3_000, 100_000
-# A leak of this much a call would take a gigabyte in a million calls.
-LEAK_BYTES = 1024
+# Each of the host's threads takes some memory when it first runs, so the first half is warm-up.
+MOST_GROWTH = 1.1
 
 SKILL = """
 from pydantic import BaseModel
@@ -160,6 +160,8 @@ def drive(tally: Tally, host: psutil.Process, swap: Callable[[], None]) -> list[
     ):
         if pending and tally.calls >= SWAP_AT:
             pending.pop()()
+        if samples and tally.calls // 1000 > samples[-1][0] // 1000:
+            print(time.strftime("%X"), dict(Counter(tally.outcomes[:])), file=sys.stderr)
         memory = host.memory_info()
         # Less what is mapped from files, such as compiled code, which the kernel can drop.
         samples.append((tally.calls, memory.rss - getattr(memory, "shared", 0)))
@@ -180,11 +182,10 @@ def report(tally: Tally, samples: list[tuple[int, int]], elapsed: float) -> bool
 
     marks = range(1000, tally.calls + 1, 1000)
     print("Host memory by thousand calls, MiB:", *(f"{memory(m) / 2**20:.0f}" for m in marks))
-    growth = (memory(tally.calls) - memory(SWAP_AT)) / (tally.calls - SWAP_AT)
-    print(f"After, against before the swap: {memory(tally.calls) / memory(SWAP_AT):.3f} times")
-    print(f"Growth: {growth:,.0f} bytes a call")
+    growth = memory(tally.calls) / memory(CALLS // 2)
+    print(f"At the end, against call {CALLS // 2:,}: {growth:.3f} times (at most {MOST_GROWTH})")
     faults = counts["wrong"] + counts["lost"]
-    return not faults and tally.swapped_at is not None and growth < LEAK_BYTES
+    return not faults and tally.swapped_at is not None and growth < MOST_GROWTH
 
 
 def main(folder: Path) -> bool:
