@@ -6,7 +6,7 @@ import psutil
 
 from pharia_host.telemetry.logs import TextFormatter
 from tests.api.conftest import add_skills
-from tests.support.hosts import NO_MODEL, SMOLLM, eventually, running_host
+from tests.support.hosts import SMOLLM, eventually, running_host
 
 CHAT = {"do": "chat", "text": "default"}
 
@@ -63,9 +63,11 @@ def test_a_printed_line_cannot_pass_for_a_record_or_steer_the_terminal():
 def test_sigterm_lets_a_running_call_finish_and_ends_one_that_outlasts_the_drain(tmp_path):
     add_skills(tmp_path / "skills")
     with (
-        running_host(tmp_path, config=f"drain-timeout = 4\n{NO_MODEL}") as host,
+        running_host(tmp_path, "--model", f"default={SMOLLM}", config="drain-timeout = 6") as host,
         ThreadPoolExecutor() as pool,
     ):
+        ramble = {"model": "default", "prompt": "1, 2, 3,", "max_tokens": 8000}
+        generating = pool.submit(host.http.post, "/v1/completions", json=ramble)
         short, long = (
             pool.submit(host.run, "act", {"do": "sleep", "text": "done", "number": seconds})
             for seconds in (2, 500)
@@ -74,6 +76,7 @@ def test_sigterm_lets_a_running_call_finish_and_ends_one_that_outlasts_the_drain
         host.process.terminate()
         assert short.result().json() == {"value": "done"}
         assert (long.result().status_code, "shutting down" in long.result().text) == (503, True)
+        assert generating.result().status_code == 503
         assert host.process.wait(60) == 0
     assert "Traceback" not in host.log()
 

@@ -38,6 +38,13 @@ def _listen(settings: Settings) -> socket.socket:
         ) from None
 
 
+async def _end_after_drain(host: Host) -> None:
+    """What still runs then fails with 503, where uvicorn's own cancelling would give a 500."""
+    await asyncio.sleep(host.settings.drain_timeout)
+    host.runner.stop()
+    await host.services.inference.close()
+
+
 class _Server(uvicorn.Server):
     def __init__(self, app: FastAPI, settings: Settings, listener: socket.socket) -> None:
         config = uvicorn.Config(
@@ -69,9 +76,11 @@ class _Server(uvicorn.Server):
             announcement.cancel()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        host: Host = self._app.state.host
-        asyncio.get_running_loop().call_later(host.settings.drain_timeout, host.runner.stop)
-        await super().shutdown(sockets)
+        ending = asyncio.create_task(_end_after_drain(self._app.state.host))
+        try:
+            await super().shutdown(sockets)
+        finally:
+            ending.cancel()
 
     async def _announce(self, host: Host) -> None:
         address, port = self._listener.getsockname()[:2]
