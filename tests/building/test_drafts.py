@@ -48,6 +48,7 @@ def test_a_stream_is_a_draft_too(write, draft):
         ("import jsonschema_rs", r"The package 'jsonschema.rs' needs native code"),
         ("import httptools", r"The package 'httptools' needs native code"),
         ("import ssl", r"^one\.py, line 1: A component has no 'ssl'"),
+        ("import tkinter", "A component has no 'tkinter'"),
         ("import ctypes", "A component has no 'ctypes'"),
         ("import pharia_skill.testing", r"pharia_skill\.testing.* only outside a component"),
         ("raise SystemExit", r"^one\.py, line 1: SystemExit$"),

@@ -11,7 +11,6 @@ from .bundle import PACKAGES_FOLDER, SKILL_FOLDER, Bundle
 from .files import EmbeddedFiles
 
 _DECORATORS = {"function": "@skill", "message_stream": "@message_stream or @agent"}
-_UNSUPPORTED = {"_ssl", "_ctypes", "_sqlite3", "_bz2", "_lzma", "_multiprocessing", "mmap", "fcntl"}
 
 
 class _Refusal(Exception):
@@ -91,7 +90,7 @@ def _missing(error: ImportError, bundle: Bundle) -> str | None:
     ]
     if package := bundle.native.get(name.partition(".")[0]):
         return _needs_native_code(package)
-    if name in _UNSUPPORTED:
+    if isinstance(error, ModuleNotFoundError) and name in sys.stdlib_module_names:
         user = f", which {importers[0]} needs" if importers else ""
         return f"A component has no '{name.lstrip('_')}'{user}. Use the CSI or a tool instead."
     if name == "pharia_skill.testing":
