@@ -7,10 +7,12 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: .venv/host.installed
 	$(BIN)/python skills/demo.py
 
+# Two workers, since each starts its own hosts and models. They get a core each.
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# Needs docker-registry, oras, PostgreSQL with pgvector, llama-server and chromium on PATH.
+# Needs docker-registry, oras, PostgreSQL with pgvector, llama-server, chromium, ip and unshare
+# on PATH. .ci/run shows where they come from.
 test-services: .venv/dev.installed
 	$(BIN)/pytest -m services
 
@@ -26,5 +28,5 @@ $(BIN)/python:
 .venv/%.installed: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing pharia-local[$*] into .venv"
 	$(INSTALL) pip
-	$(INSTALL) --editable '.[$*]'
+	$(INSTALL) --build-constraint constraints.txt --editable '.[$*]'
 	touch $@

@@ -21,8 +21,8 @@ CALLS = {
 def main(host_flags: list[str]) -> None:
     BUILT.mkdir(parents=True, exist_ok=True)
     for name in CALLS:
-        source, component = SKILLS / f"{name}.py", BUILT / f"{name}.wasm"
-        build = [BIN / "pharia-skill", "build", source, "-o", component, "--no-interactive"]
+        source, component = str(SKILLS / f"{name}.py"), str(BUILT / f"{name}.wasm")
+        build = [str(BIN / "pharia-skill"), "build", source, "-o", component, "--no-interactive"]
         if subprocess.run(build).returncode:
             sys.exit(1)
 

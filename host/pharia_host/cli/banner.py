@@ -15,9 +15,10 @@ async def banner(host: Host, url: str) -> str:
     skills, call = [], None
     loaded = host.catalog.cached()
     for path in host.catalog.names():
+        namespace, _, name = path.partition("/")
         try:
             # After the first, a skill that is not in memory is not loaded just to be listed.
-            target = await find(host, *path.split("/", 1)) if path in loaded or not call else None
+            target = await find(host, namespace, name) if path in loaded or not call else None
             if target and not call:
                 metadata = await host.runner.metadata(target)
                 route = "run" if metadata.skill_type == "function" else "message-stream"
