@@ -154,7 +154,8 @@ def call(address: str, next_id: Callable[[], int], tally: Tally) -> None:
 
 def drive(tally: Tally, host: psutil.Process, swap: Callable[[], None]) -> list[tuple[int, int]]:
     """Swap, and wait for the end. Returns the host's own memory by the number of calls."""
-    samples, pending = [], [swap]
+    samples: list[tuple[int, int]] = []
+    pending = [swap]
     while tally.calls < min(
         MOST_CALLS, max(CALLS, (tally.swapped_at or MOST_CALLS) + CALLS_AFTER_SWAP)
     ):
