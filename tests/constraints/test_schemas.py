@@ -278,6 +278,12 @@ def test_recursion_cannot_run_on():
 
     assert allows(array({"$ref": "#"}), nested(16))
     assert not allows(array({"$ref": "#"}), nested(17))
+    assert allows({}, nested(15)) and not allows({}, nested(16))
+
+
+def test_extra_properties_are_offered_only_with_a_schema_or_to_an_open_object():
+    assert not allows(record(a=DIGIT) | {"additionalProperties": True}, {"z": 1})
+    assert allows({"type": "object", "additionalProperties": True}, {"z": 1})
 
 
 def test_a_day_that_does_not_exist_is_no_date():

@@ -248,12 +248,13 @@ class Lowering:
         return shape
 
 
-def _anything() -> Link:
-    value = Link()
+def _anything() -> Shape:
     numbers = number()
     assert numbers is not None
-    nested = (Array(rest=value), Object(extras=((Text(), value),)))
-    value.target = Choice((Literals((None, True, False)), Text(), numbers, *nested))
+    scalars = (Literals((None, True, False)), Text(), numbers)
+    value = Choice(scalars)
+    for _ in range(MAX_RECURSION):
+        value = Choice((*scalars, Array(rest=value), Object(extras=((Text(), value),))))
     return value
 
 

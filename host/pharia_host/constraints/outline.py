@@ -35,8 +35,9 @@ class Outline:
 
     @property
     def invites_extras(self) -> bool:
+        """`true` says no more than leaving the keyword out, and many generators write it."""
         given = (part.get("additionalProperties", False) for part in self._parts)
-        return any(extras is not False for extras in given)
+        return any(extras is not False and not _is_free(extras) for extras in given)
 
     def order(self, names: Collection[str]) -> list[str]:
         """`names` in the author's order, with the declared properties that may hold anything."""

@@ -137,7 +137,9 @@ class Prompter:
         if not isinstance(wanted, JsonSchema) or wanted.schema is None:
             return None
         described = {"description": wanted.description} if wanted.description else {}
-        return self._tokenizer.quote(to_json(described | wanted.schema))
+        # These tell a model nothing, and a small one copies them into its answer.
+        shown = {key: v for key, v in wanted.schema.items() if key not in ("$schema", "$id", "id")}
+        return self._tokenizer.quote(to_json(described | shown))
 
     def _try(self, messages: list[Message], tools: Sequence[Tool] = ()) -> str:
         turns = history.to_turns(messages, self._format, self._quote)
