@@ -20,7 +20,7 @@ def load(tmp_path, monkeypatch):
     def run(config=None, flags=None, file=None, **variables):
         if config is not None:
             Path(file or "config.toml").write_text(config)
-        with mock.patch.dict(os.environ, {"HOME": "/home/ada", **variables}, clear=True):
+        with mock.patch.dict(os.environ, {"HOME": "/people/ada", **variables}, clear=True):
             return load_settings(file, flags)
 
     return run
@@ -192,7 +192,7 @@ def test_a_relative_path_counts_from_where_it_is_written(load, tmp_path):
     settings = load(config, flags, file=Path("etc/host.toml"))
     assert (settings.data_dir, settings.cache_dir) == (
         tmp_path / "etc/data",
-        Path("/home/ada/cache"),
+        Path("/people/ada/cache"),
     )
     assert settings.models["near"].source == str(tmp_path / "etc/weights")
     assert settings.models["far"].source == "acme/weights"
@@ -210,7 +210,7 @@ def test_a_model_flag_replaces_the_files_model_of_that_name(load):
 def test_folders_follow_xdg_and_the_cache_is_the_builds(load, monkeypatch):
     settings = load(XDG_DATA_HOME="/data", XDG_CACHE_HOME="relative")
     assert settings.data_dir == Path("/data/pharia-local")
-    assert settings.cache_dir == Path("/home/ada/.cache/pharia-local")
+    assert settings.cache_dir == Path("/people/ada/.cache/pharia-local")
     assert Settings().cache_dir == cache_dir()
     monkeypatch.setenv("PHARIA_CACHE_DIR", "/elsewhere")
     assert Settings().cache_dir == cache_dir() == Path("/elsewhere")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .options import Command, parse_models, read_settings
+from .options import Command, read_settings, settings_options
 
 if TYPE_CHECKING:
     from .index_actions import Actions
@@ -34,37 +34,10 @@ def _collection_argument(command: Command) -> Command:
     return add(command)
 
 
-def _settings_options(command: Command) -> Command:
-    options = [
-        click.option(
-            "--data-dir",
-            type=click.Path(file_okay=False, path_type=Path),
-            help="The host's data folder, which holds the index.",
-        ),
-        click.option(
-            "--config",
-            type=click.Path(dir_okay=False, path_type=Path),
-            help="The host's settings file. By default ./config.toml, if it exists.",
-        ),
-        click.option(
-            "--model",
-            "models",
-            multiple=True,
-            metavar="ALIAS=ID_OR_FOLDER",
-            callback=parse_models,
-            help="As given to the host, if that changes an index's model.",
-        ),
-        click.option("--device", help="Where to embed: auto (the default), cpu, cuda or cuda:N."),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
-
-
 def _run(flags: dict[str, Any], work: Callable[["Actions"], Coroutine[Any, Any, None]]) -> None:
     from .index_actions import run
 
-    run(read_settings(timeout=None, **flags), work)
+    run(read_settings(**flags), work)
 
 
 @click.group()
@@ -82,7 +55,7 @@ def index() -> None:
     type=click.Path(path_type=Path, readable=False),
 )
 @click.option("--metadata", metavar="JSON", callback=_json, help="Fields for every document.")
-@_settings_options
+@settings_options
 def add(collection: tuple[str, str], paths: tuple[Path, ...], metadata: Any, **flags: Any) -> None:
     """Add files and folders of text, Markdown, HTML, PDF and JSON Lines.
 
@@ -99,7 +72,7 @@ def add(collection: tuple[str, str], paths: tuple[Path, ...], metadata: Any, **f
     "collection", metavar="[NAMESPACE/COLLECTION]", required=False, callback=_collection
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON Lines, with the metadata.")
-@_settings_options
+@settings_options
 def list_(collection: tuple[str, str] | None, as_json: bool, **flags: Any) -> None:
     """List the collections, or the documents of one."""
     if collection is None:
@@ -121,7 +94,7 @@ def list_(collection: tuple[str, str] | None, as_json: bool, **flags: Any) -> No
     help='Such as [{"with": [{"metadata": {"field": "year", "greater_than": 2020}}]}].',
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
-@_settings_options
+@settings_options
 def search(
     collection: tuple[str, str],
     query: tuple[str, ...],
@@ -157,7 +130,7 @@ def search(
     metavar="NAME",
     help="Remove only this index's vectors. Its next use builds it again.",
 )
-@_settings_options
+@settings_options
 def remove(
     collection: tuple[str, str],
     names: tuple[str, ...],

@@ -27,6 +27,12 @@ def parse_models(context: object, option: object, given: tuple[str, ...]) -> dic
 
 
 def host_options(command: Command) -> Command:
+    """`settings_options`, for a command that runs skills."""
+    timeout = click.option("--timeout", type=float, metavar="SECONDS", help="A skill's time limit.")
+    return timeout(settings_options(command))
+
+
+def settings_options(command: Command) -> Command:
     """Adds the flags that `read_settings` takes."""
     options = [
         click.option(
@@ -35,10 +41,9 @@ def host_options(command: Command) -> Command:
             multiple=True,
             metavar="ALIAS=ID_OR_FOLDER",
             callback=parse_models,
-            help="Serve a Hugging Face model or a folder under this name. Repeatable.",
+            help="Use a Hugging Face model or a folder under this name. Repeatable.",
         ),
         click.option("--device", help="auto (the default), cpu, cuda or cuda:N."),
-        click.option("--timeout", type=float, metavar="SECONDS", help="A skill's time limit."),
         click.option(
             "--data-dir",
             type=click.Path(file_okay=False, path_type=Path),
@@ -58,9 +63,9 @@ def host_options(command: Command) -> Command:
 def read_settings(
     models: dict[str, Any],
     device: str | None,
-    timeout: float | None,
     data_dir: Path | None,
     config: Path | None,
+    timeout: float | None = None,
     **more: Any,
 ) -> "Settings":
     """`more` is nested like the file. A flag that was not given is `None`, and sets nothing."""
