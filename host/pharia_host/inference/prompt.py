@@ -77,7 +77,7 @@ class Prompter:
         if show_schema and (schema := self._schema(params)):
             if "response_format" in self._template.source:
                 options["response_format"] = schema
-            else:
+            elif _squeezed(schema) not in _squeezed("".join(m.content or "" for m in messages)):
                 turns = history.with_instruction(
                     turns, f"Answer in JSON that fits this schema:\n{schema}"
                 )
@@ -101,9 +101,9 @@ class Prompter:
     def _with_thinking(self, text: str, effort: ReasoningEffort | None) -> Prompt:
         """The end of the prompt tells whether the template has opened or closed the reasoning."""
         format = self._format
-        tail = "".join(text[-200:].split())
+        tail = _squeezed(text[-200:])
         empty = format.think_open + format.think_padding + format.end_of_thinking
-        if not self._may_think or tail.endswith("".join(empty.split())):
+        if not self._may_think or tail.endswith(_squeezed(empty)):
             return Prompt(text, Thinking.NO)
         off = effort in _THINKING_OFF
         if tail.endswith(format.think_open):
@@ -157,6 +157,10 @@ class Prompter:
             case list():
                 return [self._quote(item) for item in value]
         return value
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
 
 
 def _tool_entry(tool: Tool) -> Turn:

@@ -143,6 +143,13 @@ async def test_the_schema_is_shown_unless_it_would_crowd_out_the_conversation(fo
         assert ("A secret." in engine.prompt) == shown
 
 
+async def test_a_schema_that_the_conversation_already_shows_is_not_repeated(folders):
+    wanted = JsonSchema("s", schema={"enum": [1, 2], "title": "Secret"})
+    text = 'Keep to {\n  "enum":[1,2],\n  "title": "Secret"\n}'
+    engine = await prompt_of(folders["plain"], text, response_format=wanted)
+    assert engine.prompt.count("Secret") == 1
+
+
 @pytest.mark.parametrize(
     ("name", "ending"),
     [
