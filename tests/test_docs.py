@@ -34,10 +34,10 @@ def test_every_python_example_runs(code, host, tmp_path):
 
 def test_the_readmes_skill_answers_the_readmes_request(host):
     readme = (ROOT / "README.md").read_text()
-    (host.skills / "triage.py").write_text(re.search(r"```python\n(.*?)```", readme, re.S)[1])
+    (host.skills / "order.py").write_text(re.search(r"```python\n(.*?)```", readme, re.S)[1])
     path, body = re.search(r"curl localhost:8081(\S+) .*?'(\{.*?\})'", readme, re.S).groups()
     response = host.http.post(path, content=body, headers={"Content-Type": "application/json"})
-    assert response.json()["team"] in ("billing", "shipping", "technical"), response.text
+    assert list(response.json()) == ["product", "quantity", "city"], response.text
 
 
 def anchors(page):
