@@ -85,7 +85,7 @@ def test_a_skill_is_chosen_filled_in_and_run_by_keyboard_alone(served, page):
     expect(page.locator("#status")).to_contain_text("Done")
     expect(page.locator("#output")).to_contain_text('"value": "')
     cells = page.locator("#timeline td").all_inner_texts()
-    assert (cells[0], cells[2]) == ("chat default", "4")
+    assert (cells[0], cells[2]) == ("chat default: cut off by max_tokens", "4")
 
 
 def test_the_form_follows_the_schema(served, page):
