@@ -37,7 +37,7 @@ def test_the_readmes_skill_answers_the_readmes_request(host):
     (host.skills / "order.py").write_text(re.search(r"```python\n(.*?)```", readme, re.S)[1])
     path, body = re.search(r"curl localhost:8081(\S+) .*?'(\{.*?\})'", readme, re.S).groups()
     response = host.http.post(path, content=body, headers={"Content-Type": "application/json"})
-    assert list(response.json()) == ["product", "quantity", "city"], response.text
+    assert list(response.json()) == ["quantity", "item", "city"], response.text
 
 
 def anchors(page):
