@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from pharia_skill.csi import CsiError
 
 from .api import csi, decisions, documents, mcp, openai, pages, skills
+from .api.admission import ADMITTED, DirectRequests
 from .api.auth import AUTHENTICATED, check_exposure
 from .api.guards import Reported, SameMachineOnly
 from .api.metrics import serve_metrics
@@ -69,7 +70,7 @@ async def open_host(settings: Settings) -> AsyncIterator[Host]:
         started = asyncio.create_task(_start(services, catalog))
         stack.push_async_callback(asyncio.wait, [started])
         stack.callback(started.cancel)
-        host = Host(settings, services, catalog, runner, started)
+        host = Host(settings, services, catalog, runner, DirectRequests(settings.limits), started)
         _export_state(host)
         stack.enter_context(serve_metrics(settings, services.metrics))
         yield host
@@ -94,8 +95,10 @@ def create_app(settings: Settings) -> FastAPI:
     )
     app.state.settings = settings
     app.include_router(pages.router)
-    for routes in (skills, csi, openai, decisions, documents, mcp):
+    for routes in (skills, mcp):
         app.include_router(routes.router, dependencies=AUTHENTICATED)
+    for routes in (csi, openai, decisions, documents):
+        app.include_router(routes.router, dependencies=AUTHENTICATED + ADMITTED)
     # Each of these wraps those before it.
     app.add_middleware(GZipMiddleware, minimum_size=4096, compresslevel=1)
     if origins := settings.access.cors_origins:
@@ -117,6 +120,7 @@ def _export_state(host: Host) -> None:
     watch("kernel_skill_cache_items", "Skills in memory.", lambda: len(host.catalog.cached()))
     watch("pharia_calls_running", "Skill calls that are running.", lambda: host.runner.running)
     watch("pharia_calls_waiting", "Skill calls in the queue.", lambda: host.runner.waiting)
+    watch("pharia_direct_requests", "Open requests with no skill.", lambda: host.direct.open)
     watch("pharia_engine_jobs_running", "Jobs in the batch.", lambda: engine.stats.running)
     watch("pharia_engine_jobs_waiting", "Jobs in the queue.", lambda: engine.stats.waiting)
     watch(

@@ -40,6 +40,7 @@ json-nesting = 20
 printed = "10KiB"
 running-calls = 2
 waiting-calls = 1
+direct-requests = 2
 batch-size = 3
 """
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.api.conftest import ADMIN
+from tests.api.conftest import ADMIN, bearer
 from tests.support.hosts import eventually
 
 
@@ -24,7 +24,8 @@ def unread_call(host, path, input):
 
 
 def is_idle(host):
-    return not host.metric("pharia_calls_running") + host.metric("pharia_engine_jobs_running")
+    gauges = ("pharia_calls_running", "pharia_direct_requests", "pharia_engine_jobs_running")
+    return not any(map(host.metric, gauges))
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +78,25 @@ def test_a_full_queue_answers_503_and_frees_up_when_callers_leave(guarded):
             assert "limits.waiting-calls" in response.text
     eventually(lambda: is_idle(guarded))
     assert guarded.run("act", {"do": "echo"}).status_code == 200
+
+
+def test_direct_requests_are_bounded_until_they_end_and_leave_skills_alone(guarded):
+    whole = unread_call(guarded, "/csi/v2/complete", [RAMBLE])
+    streamed = unread_call(guarded, "/csi/v2/completion_stream", RAMBLE)
+    with whole, streamed:
+        eventually(lambda: guarded.metric("pharia_engine_jobs_running") == 2)
+        for path in ("/csi/v1/chat", "/v1/chat/completions", "/v1/systemone"):
+            response = guarded.http.post(path, json={})
+            assert (response.status_code, response.headers["retry-after"]) == (503, "1")
+            assert "the limit of 2 (limits.direct-requests)" in response.text
+        assert guarded.http.get("/v1/collections").status_code == 503
+        assert guarded.http.get("/v1/models").json()["error"]["type"] == "server_error"
+        assert guarded.http.get("/v1/models", headers=bearer("unknown")).status_code == 403
+        assert guarded.run("act", {"do": "echo"}).status_code == 200
+    eventually(lambda: is_idle(guarded), 20)
+    # A request that fails gives its place back too.
+    for _ in range(3):
+        assert guarded.http.post("/v1/chat/completions", json={}).status_code == 400
 
 
 def test_a_writer_waits_for_a_reader_that_does_not_read(guarded):

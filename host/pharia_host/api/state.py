@@ -11,6 +11,7 @@ from ..catalog.runner import Runner
 from ..config.settings import Settings
 from ..csi.host import HostCsi
 from ..csi.services import Services
+from .admission import DirectRequests
 from .auth import AccessDep
 
 
@@ -22,6 +23,7 @@ class Host:
     services: Services
     catalog: Catalog
     runner: Runner
+    direct: DirectRequests
     started: asyncio.Task[None]
 
 

@@ -34,5 +34,5 @@ def plan(settings: Settings, nodes: Sequence[Node], replicas: int | None = None)
         threads = max(1, min(cores) // math.ceil(replicas / len(cores)))
     # More than the host admits, so that it is the host which queues and refuses, as on one
     # machine. Ray's own bound is 5, and behind it the queue has none.
-    requests = 2 * (limits.running_calls + limits.waiting_calls)
+    requests = 2 * (limits.running_calls + limits.waiting_calls + limits.direct_requests)
     return Plan(replicas, int(on_gpu), engine.threads or 1, threads, requests)

@@ -28,6 +28,7 @@ class Limits(Section):
     printed: Size = ByteSize(MIB)
     running_calls: PositiveInt = 256
     waiting_calls: Annotated[int, Field(ge=0)] = 1024
+    direct_requests: PositiveInt = 1024
     batch_size: PositiveInt = 1024
     tools: PositiveInt = 128
     top_logprobs: PositiveInt = 20
