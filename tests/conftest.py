@@ -1,6 +1,19 @@
+import logging
+
 import pytest
 
 from tests.support.hosts import SMOLLM, running_host
+
+
+@pytest.fixture(autouse=True)
+def _logging_as_it_was():
+    """A command that runs in this process configures logging, which later tests must not see."""
+    yield
+    logging.getLogger("pharia_host").setLevel(logging.NOTSET)
+    # Pytest's own handlers are subclasses.
+    logging.root.handlers = [
+        handler for handler in logging.root.handlers if type(handler) is not logging.StreamHandler
+    ]
 
 
 @pytest.fixture(scope="session")
