@@ -160,7 +160,7 @@ def fresh_call(skill: Skill, stock: Stock) -> None:
 def streamed_token(skill: Skill, stock: Stock, target: Target) -> None:
     assert sandboxed(skill, TOKENS) == stock(TOKENS) == TOKENS + 2
     long, short, stock_long, stock_short = medians(
-        9, lambda: sandboxed(skill, TOKENS), lambda: sandboxed(skill), lambda: stock(TOKENS), stock
+        45, lambda: sandboxed(skill, TOKENS), lambda: sandboxed(skill), lambda: stock(TOKENS), stock
     )
     ours, theirs = (long - short) / TOKENS, (stock_long - stock_short) / TOKENS
     print(

@@ -14,9 +14,11 @@ Names are in snake case. Lifting reads wasmtime's memory in place. Lowering lays
 """
 
 import ctypes
+import functools
 import struct
+import sys
 from collections.abc import Callable
-from ctypes import byref, c_void_p, string_at
+from ctypes import byref, c_void_p
 from typing import Any, cast
 
 from wasmtime import _ffi
@@ -73,8 +75,9 @@ _VARIANT, _ENUM, _OPTION, _RESULT = map(_kind, ("VARIANT", "ENUM", "OPTION", "RE
 _RESOURCE = _kind("RESOURCE")
 
 _WORDS = struct.Struct("<4Q")
-_pack, _unpack = _WORDS.pack, _WORDS.unpack
-_at = (ctypes.c_char * VALUE_SIZE).from_address
+# The whole address space, indexed by address, so that a read builds no ctypes object.
+_MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0))
+_pack, _words_at = _WORDS.pack, functools.partial(_WORDS.unpack_from, _MEMORY)
 _ZERO_BYTE = _pack(_kind("U8"), 0, 0, 0)
 
 
@@ -87,12 +90,13 @@ def lifter(kind: wit.ValType | None) -> Lift:
         case None:
             return lambda at, handles: None
         case _ if type(kind) in _SCALARS:
-            unpack = _SCALARS[type(kind)][1].unpack
-            return lambda at, handles: unpack(_at(at))[1]
+            unpack = _SCALARS[type(kind)][1].unpack_from
+            return lambda at, handles: unpack(_MEMORY, at)[1]
         case wit.String():
             return _lift_string
         case wit.EnumType():
-            return lambda at, handles: snake(_lift_string(at, handles))
+            names = {name: snake(name) for name in kind.names}
+            return lambda at, handles: names[_lift_string(at, handles)]
         case wit.ListType():
             return _lift_bytes if isinstance(kind.element, wit.U8) else _list_lifter(kind)
         case wit.RecordType():
@@ -103,7 +107,7 @@ def lifter(kind: wit.ValType | None) -> Lift:
             return _variant_lifter(kind)
         case wit.OptionType():
             some = lifter(kind.payload)
-            return lambda at, handles: some(p, handles) if (p := _unpack(_at(at))[1]) else None
+            return lambda at, handles: some(p, handles) if (p := _words_at(at)[1]) else None
         case wit.ResultType():
             return _result_lifter(kind)
         case wit.BorrowType():
@@ -112,13 +116,13 @@ def lifter(kind: wit.ValType | None) -> Lift:
 
 
 def _lift_string(at: int, handles: Handles) -> str:
-    _, size, data, _ = _unpack(_at(at))
-    return string_at(data, size).decode() if size else ""
+    _, size, data, _ = _words_at(at)
+    return str(_MEMORY[data : data + size], "utf-8")
 
 
 def _lift_bytes(at: int, handles: Handles) -> bytes:
     # Every byte arrives as a whole value.
-    _, size, data, _ = _unpack(_at(at))
+    _, size, data, _ = _words_at(at)
     if not size:
         return b""
     values = (ctypes.c_char * (size * VALUE_SIZE)).from_address(data)
@@ -129,7 +133,7 @@ def _list_lifter(kind: wit.ListType) -> Lift:
     element = lifter(kind.element)
 
     def lift(at: int, handles: Handles) -> list[Any]:
-        _, size, data, _ = _unpack(_at(at))
+        _, size, data, _ = _words_at(at)
         return [element(p, handles) for p in range(data, data + size * VALUE_SIZE, VALUE_SIZE)]
 
     return lift
@@ -142,7 +146,7 @@ def _record_lifter(kind: wit.RecordType) -> Lift:
     ]
 
     def lift(at: int, handles: Handles) -> dict[str, Any]:
-        data = _unpack(_at(at))[2]
+        data = _words_at(at)[2]
         return {name: field(data + offset, handles) for name, offset, field in fields}
 
     return lift
@@ -152,7 +156,7 @@ def _tuple_lifter(kind: wit.TupleType) -> Lift:
     items = [(index * VALUE_SIZE, lifter(item)) for index, item in enumerate(kind.elements)]
 
     def lift(at: int, handles: Handles) -> tuple[Any, ...]:
-        data = _unpack(_at(at))[2]
+        data = _words_at(at)[2]
         return tuple(item(data + offset, handles) for offset, item in items)
 
     return lift
@@ -162,8 +166,8 @@ def _variant_lifter(kind: wit.VariantType) -> Lift:
     cases = {name.encode(): (snake(name), lifter(payload)) for name, payload in kind.cases}
 
     def lift(at: int, handles: Handles) -> tuple[str, Any]:
-        _, size, name, payload = _unpack(_at(at))
-        case, lift_payload = cases[string_at(name, size)]
+        _, size, name, payload = _words_at(at)
+        case, lift_payload = cases[_MEMORY[name : name + size].tobytes()]
         return case, lift_payload(payload, handles)
 
     return lift
@@ -173,7 +177,7 @@ def _result_lifter(kind: wit.ResultType) -> Lift:
     ok, err = lifter(kind.ok), lifter(kind.err)
 
     def lift(at: int, handles: Handles) -> tuple[str, Any]:
-        _, flag, payload, _ = _unpack(_at(at))
+        _, flag, payload, _ = _words_at(at)
         # The flag is one byte, and the rest of its word is padding.
         return ("ok", ok(payload, handles)) if flag & 0xFF else ("err", err(payload, handles))
 
@@ -182,7 +186,7 @@ def _result_lifter(kind: wit.ResultType) -> Lift:
 
 def _lift_handle(at: int, handles: Handles) -> int:
     resource = c_void_p()
-    native.check(native.any_to_host(handles.store, _unpack(_at(at))[1], byref(resource)))
+    native.check(native.any_to_host(handles.store, _words_at(at)[1], byref(resource)))
     number: int = native.host_rep(resource)
     native.host_delete(resource)
     return number
@@ -239,7 +243,8 @@ def _sized(tag: int, size: int, data: bytes, arena: Arena) -> bytes:
 def _lower_string(value: str, arena: Arena) -> bytes:
     # A lone surrogate has no UTF-8, and is no reason to end a call.
     data = value.encode("utf-8", "replace")
-    return _sized(_STRING, len(data), data, arena)
+    arena.append(data)
+    return _pack(_STRING, len(data), id(data) + BYTES_DATA, 0)
 
 
 def _lower_bytes(value: bytes, arena: Arena) -> bytes:
@@ -261,7 +266,9 @@ def _record_lowerer(members: list[tuple[str, Lower]]) -> Lower:
     def lower(value: Any, arena: Arena) -> bytes:
         arena.append(names)
         given = value if type(value) is dict else vars(value)
-        entries = b"".join([label + field(given[name], arena) for name, label, field in fields])
+        entries = b""
+        for name, label, field in fields:
+            entries += label + field(given[name], arena)
         return _sized(_RECORD, len(fields), entries, arena)
 
     return lower

@@ -23,9 +23,13 @@ class TextWriter(MessageWriter[Any]):
     def __init__(self, send: Callable[[ItemKind, str], None]) -> None:
         self._send = send
 
+    def append_to_message(self, text: str) -> None:
+        # This runs for every token, so it builds no item.
+        self._send("append", _text(text))
+
     def write(self, item: MessageItem[Any]) -> None:
         if isinstance(item, MessageAppend):
-            self._send("append", _text(item.text))
+            self.append_to_message(item.text)
         elif isinstance(item, Reasoning):
             self._send("reasoning", _text(item.content))
         elif isinstance(item, MessageBegin):

@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from typing import Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar, cast
 
 from .assembly import join_message
 from .tool import ToolCallRequest
@@ -63,14 +63,12 @@ class _StreamResponse(ABC, Generic[Event]):
         if self._usage is not None:
             raise RuntimeError("The stream has already been consumed.")
         while (event := self.next()) is not None:
-            self._note(event)
+            # `isinstance` is slow on an enum, and this runs for every token.
+            if type(event) is FinishReason:
+                self._finish_reason = cast(FinishReason, event)
+            elif isinstance(event, TokenUsage):
+                self._usage = event
             yield event
-
-    def _note(self, event: Event | None) -> None:
-        if isinstance(event, FinishReason):
-            self._finish_reason = event
-        elif isinstance(event, TokenUsage):
-            self._usage = event
 
 
 class CompletionStreamResponse(_StreamResponse[CompletionEvent]):

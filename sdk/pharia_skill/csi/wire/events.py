@@ -32,13 +32,18 @@ class Stream:
 
 
 def _logprobs(data: Json) -> list[Distribution]:
-    return [decode(Distribution, entry) for entry in data.get("logprobs") or ()]
+    given = data.get("logprobs")
+    return [decode(Distribution, entry) for entry in given] if given else []
+
+
+def _piece(key: str, text: str, logprobs: list[Distribution]) -> Json:
+    return {key: text, "logprobs": encode(logprobs) if logprobs else []}
 
 
 def _encode_completion(event: CompletionEvent) -> tuple[str, Json]:
     match event:
         case CompletionAppend():
-            return "append", {"text": event.text, "logprobs": encode(event.logprobs)}
+            return "append", _piece("text", event.text, event.logprobs)
         case FinishReason():
             return "end", {"finish_reason": event.value}
         case TokenUsage():
@@ -59,7 +64,7 @@ def _decode_completion(name: str, data: Json) -> CompletionEvent | None:
 def _encode_chat(event: ChatEvent) -> tuple[str, Json]:
     match event:
         case MessageAppend():
-            return "message_append", {"content": event.content, "logprobs": encode(event.logprobs)}
+            return "message_append", _piece("content", event.content, event.logprobs)
         case Reasoning():
             return "reasoning", {"content": event.content}
         case ToolCallEvent():
