@@ -45,6 +45,6 @@ def test_a_report_of_countless_tracebacks_has_a_short_summary():
 
 
 def test_a_huge_message_is_cut_short():
-    error = faults.raised("ValueError: " + "x" * 10**6, "y" * 10**6, Limits())
+    error = faults.raised("ValueError: " + "x" * 10**6, "y" * 10**6, 0, Limits())
     assert str(error).startswith("ValueError: xxx")
     assert len(str(error)) + len(error.traceback) < 200_000

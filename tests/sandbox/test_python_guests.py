@@ -428,13 +428,20 @@ def test_cancelling_wakes_a_sleeping_skill(guest):
         "x = []\nwhile True: x.append(bytearray(1 << 20))",
         "x = []\nwhile True: x.append((len(x), bytes(200)))",
         "result = 'x' * 50_000_000",
+        "x = bytearray(40 << 20)\nraise SystemError('error return without exception set')",
     ],
-    ids=["at-once", "in-blocks", "in-crumbs", "in-native-code"],
+    ids=["at-once", "in-blocks", "in-crumbs", "in-native-code", "with-the-error-lost"],
 )
 def test_runaway_memory_names_the_limit(guest, sandbox, runaway):
     with pytest.raises(SkillAborted, match=r"96 MiB \(limits.skill-memory\)"):
         guest(runaway)
     assert sandbox.guest_memory == 0
+
+
+@both_runtimes
+def test_a_system_error_with_memory_to_spare_is_the_skills_own(guest):
+    with pytest.raises(SkillRaised, match="SystemError: mine"):
+        guest("raise SystemError('mine')")
 
 
 @both_runtimes

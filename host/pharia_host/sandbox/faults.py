@@ -30,10 +30,12 @@ def summary(report: str) -> str:
     return report[start:end].strip()
 
 
-def raised(message: str, traceback: str, limits: Limits) -> SkillRaised | SkillAborted:
+def raised(message: str, traceback: str, memory: int, limits: Limits) -> SkillRaised | SkillAborted:
     """The error for an exception that the skill let through."""
     traceback = traceback[-MAX_TRACEBACK:]
-    if re.fullmatch(r"MemoryError(:.*)?", message, re.DOTALL):
+    kind = message.partition(":")[0]
+    # CPython raises SystemError when it has no room left even for the MemoryError's traceback.
+    if kind == "MemoryError" or (kind == "SystemError" and _holds_most(memory, limits)):
         return out_of_memory(limits, traceback)
     return SkillRaised(shortened(message), traceback)
 
@@ -65,6 +67,10 @@ def trapped(trap: str, printed: str, memory: int, limits: Limits) -> SkillAborte
         return SkillAborted("It has a memory that it does not export as 'memory'.", details)
     message = f"The skill crashed ({cause})."
     # A guest that is refused memory may abort without a word.
-    if memory > limits.skill_memory // 2:
+    if _holds_most(memory, limits):
         message += f" It had {memory >> 20} MiB of memory, of {limits.describe('skill_memory')}."
     return SkillAborted(message, details)
+
+
+def _holds_most(memory: int, limits: Limits) -> bool:
+    return memory > limits.skill_memory // 2

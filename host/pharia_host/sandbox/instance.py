@@ -14,7 +14,7 @@ from ..csi.call import Interrupted
 from . import faults, native
 from .codec import Arena
 from .handles import Handles
-from .skill import Context, OutputItem, SkillAborted, SkillMisbehaved
+from .skill import Context, OutputItem, SkillAborted, SkillMisbehaved, SkillRaised
 
 if TYPE_CHECKING:
     from .linking import Linked
@@ -90,6 +90,10 @@ class Instance:
         if self._runtime.closed:
             raise Interrupted("The host is shutting down.")
         self._measure()
+
+    def raised(self, message: str, traceback: str) -> SkillRaised | SkillAborted:
+        """The error for an exception that the guest reported."""
+        return faults.raised(message, traceback, self._size(), self.limits)
 
     def hold(self, size: int) -> None:
         """Count host memory that this instance takes towards the limit on all guests."""

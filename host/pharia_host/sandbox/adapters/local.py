@@ -87,7 +87,7 @@ def _outcome(instance: Instance, result: tuple[str, Any]) -> Any:
             return value
         case _, {"kind": "csi", "message": message, "traceback": traceback}:
             raise SkillAborted(faults.shortened(message), traceback[-faults.MAX_TRACEBACK :])
-    raise faults.raised(result[1]["message"], result[1]["traceback"], instance.limits)
+    raise instance.raised(result[1]["message"], result[1]["traceback"])
 
 
 @dataclass(frozen=True)

@@ -232,5 +232,5 @@ class PhariaSkill:
             outcome, value = instance.call(self.handler, "run", *arguments)
             if outcome == "ok":
                 return instance.output(value or b"")
-        _, report = value
-        raise faults.raised(faults.summary(report), report, instance.limits)
+            _, report = value
+            raise instance.raised(faults.summary(report), report)
