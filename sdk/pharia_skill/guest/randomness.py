@@ -4,10 +4,22 @@ A built skill is imported once, while building. Without help, every call would f
 module-level generators in the same state.
 """
 
+import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+
+def shorten_seeds() -> None:
+    """componentize-py begins every call with `random.seed()`, for which Python would fetch 2.5 KB
+    from the host in ten requests. That is much of a short call."""
+    real = random.seed
+
+    def seed(a: Any = None, version: int = 2) -> None:
+        real(int.from_bytes(os.urandom(32)) if a is None else a, version)
+
+    random.seed = seed
 
 
 class Generators:

@@ -10,7 +10,7 @@ from ..definition import Definition, Failure
 from . import importing, network
 from .bundle import Bundle
 from .files import EmbeddedFiles
-from .randomness import Generators
+from .randomness import Generators, shorten_seeds
 from .warming import warm
 
 # componentize-py mounts the folders of its Python path by number.
@@ -45,6 +45,7 @@ def exports(target: str) -> dict[str, type]:
         classes = draft.exports(files)
     else:
         classes = _built(target, files)
+    shorten_seeds()
     _embed_libraries(files)
     # A collection in a call would touch, and so copy, every page of the snapshot.
     gc.collect()
