@@ -72,7 +72,7 @@ class LocalBackend:
         self.format = dialect.format
         self._window = Window(spec.name, info.context_length, tokenizer, limits.default_max_tokens)
         self._planner = Planner(self._window, template, dialect)
-        self._replier = Replier(engine, self._planner, tokenizer, self.format)
+        self._replier = Replier(engine, info, self._planner, tokenizer, self.format)
 
     def answer_prompt(self, messages: Sequence[Message]) -> list[int]:
         """The conversation with reasoning off, up to the answer's first token. It blocks."""

@@ -13,7 +13,7 @@ from ..constraints.json.fillers import filler
 from ..constraints.json.schema import Schema
 from ..constraints.matching import GrammarError
 from ..engine.client import Engine
-from ..engine.jobs import Generate
+from ..engine.jobs import Generate, ModelInfo
 from ..errors import InvalidRequest
 from ..formats.arguments import JSON
 from ..formats.format import ARGUMENTS, NAME, Format, Thinking
@@ -29,13 +29,20 @@ from .steering.declining import Decliner
 from .steering.draft import ReplyDraft
 from .steering.loop import Reviser, Steering
 from .steering.options import has_choices
+from .steering.quoting import Quoter
 from .steering.weighing import Baselines, OptionScorer
 
 
 class Replier:
     def __init__(
-        self, engine: Engine, planner: Planner, tokenizer: Tokenizer, format: Format
+        self,
+        engine: Engine,
+        info: ModelInfo,
+        planner: Planner,
+        tokenizer: Tokenizer,
+        format: Format,
     ) -> None:
+        self._reuses_prefixes = info.reuses_prefixes
         self._engine = engine
         self._planner = planner
         self._tokenizer = tokenizer
@@ -124,6 +131,8 @@ class Replier:
             revisers.append(Chooser(scorer, tools))
         if any(isinstance(schema, Schema) and schema.has_quotes for schema in schemas):
             revisers.append(Decliner(job.max_tokens))
+            if self._reuses_prefixes:  # Or each span that is tried would cost the whole prompt.
+                revisers.append(Quoter(scorer))
         if self._untrained and any(map(optional_members, contract.tools.values())):
             revisers.append(Completer(scorer, contract.tools))
         return revisers

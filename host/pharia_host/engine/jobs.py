@@ -38,6 +38,7 @@ class ModelInfo:
     dtype: str
     image_marker: str | None = None
     image_refusal: str | None = None
+    reuses_prefixes: bool = True
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import numpy as np
 from pharia_skill.csi.inference import Message, Role
 
 from ...engine.client import Engine
-from ...engine.jobs import Generate
+from ...engine.jobs import Generate, ScoreTokens, TokenLogprobs
 from ...errors import InvalidRequest
 from ...tasks import run_all
 from ...text.tokenizer import Tokenizer
@@ -53,6 +53,16 @@ class OptionScorer:
     async def logprobs(self, reply: list[int], answers: list[list[int]]) -> list[list[float]]:
         """Those of each answer's tokens, if it followed the tokens of the `reply` so far."""
         return await self._score(self.job.prompt + reply, answers)
+
+    async def distributions(
+        self, reply: list[int], tokens: list[int], top: int
+    ) -> list[TokenLogprobs]:
+        """For each of the `tokens` after `reply`: its logprob, and the likeliest in its place."""
+        job, before = self.job, self.job.prompt + reply
+        score = ScoreTokens(
+            job.model, before + tokens, len(before), top, [], job.caller, job.images
+        )
+        return (await self.engine.score(score)).tokens
 
     async def gains(self, question: str, wordings: list[str]) -> list[float] | None:
         """`None` if the state is too long for it, or is more than text."""

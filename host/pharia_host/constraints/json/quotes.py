@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 
@@ -41,6 +41,27 @@ class QuoteSources:
 
     def hold(self, quote: str) -> bool:
         return bool(quote.strip()) and any(quote in text for text in self.texts)
+
+    def starts_of(self, opening: str) -> Iterator[int]:
+        """The offsets in `joined` at which a quote may begin with this text."""
+        start = self.joined.find(opening) if opening[:1].strip() else -1
+        while start >= 0:
+            if start in self._edges:
+                yield start
+            start = self.joined.find(opening, start + 1)
+
+    def spans_from(self, start: int, longest: int) -> list[str]:
+        """The quotes that begin at one of those, up to so many characters, shortest first."""
+        window = self.joined[start : start + longest].partition(SEPARATOR)[0]
+        ends = (n for n in range(1, len(window) + 1) if start + n in self._edges)
+        return [window[:n] for n in ends if not window[n - 1].isspace()]
+
+    @cached_property
+    def _edges(self) -> set[int]:
+        """Stricter than the grammar, in that they cut no number such as 1.5 in two."""
+        marks = [found.start() for found in re.finditer(r"(?<=\d)[.,](?=\d)", self.joined)]
+        edges = {0, *(found.end() for found in _word().finditer(self.joined))}
+        return edges.difference(marks, (mark + 1 for mark in marks))
 
 
 @lru_cache(maxsize=4)

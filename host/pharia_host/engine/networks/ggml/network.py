@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +38,7 @@ class Ggml:
             api.llama_ftype_name(api.llama_model_ftype(model)).decode(),
         )
         self._cell_size, self._state_size, self._paged = self._measure()
+        self.info = replace(self.info, reuses_prefixes=self._paged)
         self._budget = Budget(0, 0, 0)
         self._cache: Cache | None = None
         self._flash_attention = bool(self._gpus)

@@ -1,6 +1,7 @@
 """Any causal model as transformers runs it: one sequence at a time, each with its own cache."""
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -49,7 +50,7 @@ class Pass:
 
 class Plain:
     def __init__(self, model: Pretrained, info: ModelInfo, device: Device, reason: str) -> None:
-        self.info = info
+        self.info = replace(info, reuses_prefixes=False)
         self._pass = Pass(model)
         self._device = device
         self._reason = reason
