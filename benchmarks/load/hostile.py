@@ -158,7 +158,7 @@ def _print_figures(
     ]
     print(f"\n{outcomes.total():,} ordinary calls: {dict(outcomes)}")
     print(f"{len(replies):,} hostile replies, {len(probes):,} probes, {len(outages)} engine faults")
-    print(f"Peak memory without mapped files: {max(p.anonymous for p in probes) / 1e9:.2f} GB")
+    print(f"Peak sum of the resident set sizes: {max(p.resident for p in probes) / 1e9:.2f} GB")
     if len(ratios) > 1:
         cuts = statistics.quantiles(ratios, n=20, method="inclusive")
         print(

@@ -11,15 +11,17 @@ from typing import NamedTuple
 import psutil
 
 _PAUSE = 0.05
+# Measuring walks every page table of every process, and takes its time from the host.
+_MEASURE_EVERY = 0.5
 
 
 class Probe(NamedTuple):
     began: float
     seconds: float
     memory: int
-    """Resident. A page of a file counts once for each instance that has it mapped."""
-    anonymous: int
-    """The part of it that is not mapped from files."""
+    """The proportional set sizes added up, in which a page that is shared counts once."""
+    resident: int
+    """The resident set sizes added up. There it counts for each instance that has it mapped."""
 
 
 def is_engine(process: psutil.Process) -> bool:
@@ -43,16 +45,16 @@ def watching(pid: int, port: int) -> Iterator[list[Probe]]:
 
 def _watch(pid: int, port: int, pipe: Connection) -> None:
     host, probes = psutil.Process(pid), list[Probe]()
-    counted, listed = [host], 0.0
+    memory, resident, measured = 0, 0, 0.0
     while not pipe.poll(_PAUSE):
         began = time.monotonic()
         seconds = time.monotonic() - began if _is_healthy(port) else float("inf")
-        if began - listed > 5 * _PAUSE:  # Listing children reads every process of the machine.
+        if began - measured > _MEASURE_EVERY:
             with suppress(psutil.Error):
                 others = [child for child in host.children(recursive=True) if not is_engine(child)]
-                counted, listed = [host, *others], began
-        memory, anonymous = map(sum, zip(*map(_resident, counted), strict=True))
-        probes.append(Probe(began, seconds, memory, anonymous))
+                memory, resident = map(sum, zip(*map(_memory, [host, *others]), strict=True))
+                measured = began
+        probes.append(Probe(began, seconds, memory, resident))
     pipe.send(probes)
 
 
@@ -63,8 +65,8 @@ def _is_healthy(port: int) -> bool:
     return False
 
 
-def _resident(process: psutil.Process) -> tuple[int, int]:
+def _memory(process: psutil.Process) -> tuple[int, int]:
     with suppress(psutil.Error):
-        memory = process.memory_info()
-        return memory.rss, memory.rss - getattr(memory, "shared", 0)
+        memory = process.memory_full_info()
+        return getattr(memory, "pss", memory.rss), memory.rss
     return 0, 0

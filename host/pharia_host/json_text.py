@@ -1,10 +1,14 @@
-"""Strict parsing of JSON that comes from outside the host."""
+"""JSON at the host's edge: parsed strictly, and read or written off the event loop if large."""
 
+import asyncio
 import codecs
 from collections.abc import Callable
+from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
 from pydantic_core import from_json
+
+from pharia_skill.csi.wire import dumps
 
 from .caller import Caller
 from .config.limits import Limits
@@ -33,6 +37,36 @@ async def read_json_apart(
     job = f"Reading {what[0].lower()}{what[1:]}"
     brief = len(text) <= _FEW_BYTES or _count_values(text[:_FEW_BYTES]) <= _FEW_VALUES
     return await workers.run(job, _read, text, read, what, limits, caller=caller, brief=brief)
+
+
+async def write_json_apart(result: Result, write: Callable[[Result], Any]) -> bytes:
+    """`write(result)` as JSON, on a thread if that would hold up the event loop."""
+    if not has_more_values(result, _FEW_VALUES):
+        return dumps(write(result)).encode()
+    return await asyncio.to_thread(lambda: _dumps_in_pieces(write(result)).encode())
+
+
+def has_more_values(value: object, most: int) -> bool:
+    """It counts through dicts, lists and dataclasses, and no further than it has to."""
+    values = [value]
+    for own in values:
+        if isinstance(own, dict | list):
+            if len(values) + len(own) > most:
+                return True
+            values += own.values() if isinstance(own, dict) else own
+        elif not isinstance(own, str | bytes | int | float) and is_dataclass(own):
+            values += (getattr(own, field.name) for field in fields(own))
+    return len(values) > most
+
+
+def _dumps_in_pieces(value: Any) -> str:
+    """`dumps` holds the GIL, so it gets the items of the outermost lists one by one."""
+    if isinstance(value, dict):
+        members = (f"{dumps(key)}:{_dumps_in_pieces(item)}" for key, item in value.items())
+        return f"{{{','.join(members)}}}"
+    if isinstance(value, list):
+        return f"[{','.join(dumps(item) for item in value)}]"
+    return dumps(value)
 
 
 def is_quick(text: bytes) -> bool:

@@ -11,7 +11,11 @@ pytestmark = pytest.mark.anyio
 
 
 async def test_every_event_arrives_in_order_and_before_the_failure():
-    outbox, call, texts = Outbox(Limits(unread_output=200)), Call(), list(map(str, range(2000)))
+    outbox, call, texts = (
+        Outbox(Limits(unread_output=200), None),
+        Call(),
+        list(map(str, range(2000))),
+    )
 
     def skill():
         for item in [OutputItem("begin"), *(OutputItem("append", text) for text in texts)]:
@@ -26,7 +30,7 @@ async def test_every_event_arrives_in_order_and_before_the_failure():
 
 
 async def test_a_reader_that_leaves_cancels_the_writer():
-    outbox, ended = Outbox(Limits()), asyncio.Event()
+    outbox, ended = Outbox(Limits(), None), asyncio.Event()
 
     async def writer():
         outbox.post("tool", {})

@@ -25,6 +25,25 @@ CHAT = "/v1/chat/completions"
 ENDLESS = [
     {"text": "word " * 2_000_000, "params": {"model": "unused", "max_tokens": 1, "overlap": 0}}
 ]
+COUNTING = """
+from pydantic import BaseModel
+
+from pharia_skill import Csi, MessageWriter, message_stream
+
+
+class Input(BaseModel):
+    count: int
+
+
+class Numbers(BaseModel):
+    numbers: list[int]
+
+
+@message_stream
+def counting(csi: Csi, writer: MessageWriter[Numbers], input: Input) -> None:
+    writer.begin_message()
+    writer.end_message(Numbers(numbers=range(input.count)))
+"""
 
 
 def asking(schema):
@@ -74,7 +93,8 @@ def test_a_large_body_is_read_and_refused_as_a_small_one_is(host):
     chunks = host.http.post("/csi/v1/chunk", json=[texts]).json()[0]
     assert " ".join(chunks).split() == texts["text"].split()
     assert host.http.post("/csi/v1/chunk", json=[texts | {"params": 1}]).status_code == 422
-    assert host.http.post("/mcp", json=[0] * 200_001).status_code == 413
+    response = host.http.post("/mcp", json=[0] * 200_001)
+    assert (response.status_code, "limits.mcp-values" in response.text) == (413, True)
 
 
 @pytest.fixture(scope="module")
@@ -149,3 +169,16 @@ async def test_n_choices_are_checked_and_tokenised_once(monkeypatch):
         assert [event async for event in stream]
     assert counts == {"check_chat": 1, "encode": 1}
     assert [job.sampling.seed for job in engine.jobs] == list(range(128))
+
+
+def test_more_messages_than_the_context_has_tokens_are_refused_before_they_are_rendered(host):
+    messages = [{"role": "user", "content": ""}] * 9_000
+    response = host.http.post(CHAT, json={"model": "default", "messages": messages})
+    assert (response.status_code, "it has 9,000 messages" in response.text) == (400, True)
+
+
+def test_a_large_payload_at_the_end_of_a_stream_is_read_by_a_worker(host):
+    (host.skills / "counting.py").write_text(COUNTING)
+    events = host.events("counting", {"count": 20_000})
+    (host.skills / "counting.py").unlink()
+    assert events[-1] == ("message", {"type": "end", "payload": {"numbers": [*range(20_000)]}})

@@ -1,6 +1,5 @@
 """The CSI over HTTP, for skills that run in their author's own interpreter."""
 
-import asyncio
 from functools import partial
 from typing import Any, Literal
 
@@ -18,16 +17,15 @@ from .transport import (
     EventStream,
     error_response,
     json_body,
-    json_response,
     named_frames,
     read_json,
+    result_response,
     until_hang_up,
 )
 
 router = APIRouter(tags=["csi"])
 
 Version = Literal["v1", "v2"]
-_FEW_RESULTS = 256
 
 
 @router.post("/csi/{version}/{function}", openapi_extra=json_body())
@@ -60,13 +58,12 @@ async def call_csi(
         # PhariaEngine's status for every failure of the CSI.
         return error_response(error, 500)
 
-    def respond() -> Response:
+    def write(results: Any) -> Json:
         reply = OPERATIONS[function].reply(arguments, results)
         _leave_out(reply, offsets, function, version)
-        return json_response(reply)
+        return reply
 
-    parts = (len(r) if isinstance(r, list) else 1 for r in results) if arguments else ()
-    return respond() if sum(parts) <= _FEW_RESULTS else await asyncio.to_thread(respond)
+    return await result_response(results, write)
 
 
 def _read(function: str, body: Json) -> tuple[str | None, Any, list[bool]]:

@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from email.message import Message
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from pharia_skill.csi.document_index import DocumentPath, SearchRequest
-from pharia_skill.csi.wire import decode, encode
+from pharia_skill.csi.wire import decode
 
 from ..caller import Caller
 from ..documents.ingestion import IngestionReport, ingest
@@ -28,6 +29,7 @@ from .transport import (
     named_frames,
     read_body,
     read_json,
+    result_response,
     until_hang_up,
 )
 
@@ -75,7 +77,7 @@ async def list_documents(
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
 ) -> Response:
     """Names and metadata, sorted by name. For the next page, give the last name as `after`."""
-    return json_response(encode(await host.services.documents.listing(target, after, limit)))
+    return await result_response(await host.services.documents.listing(target, after, limit))
 
 
 @router.post("/{namespace}/{collection}/docs", openapi_extra=json_body())
@@ -110,7 +112,7 @@ async def add_documents(target: Writable, request: Request, host: HostDep, csi: 
 @router.get("/{namespace}/{collection}/docs/{name:path}")
 async def get_document(namespace: str, collection: str, name: str, csi: CsiDep) -> Response:
     document = await csi.one("documents", DocumentPath(namespace, collection, name))
-    return json_response(encode(document))
+    return await result_response(document)
 
 
 @router.put("/{namespace}/{collection}/docs/{name:path}", openapi_extra=json_body())
@@ -138,23 +140,32 @@ async def search(
     namespace: str, collection: str, index: str, request: Request, csi: CsiDep
 ) -> Response:
     """The body has `query`, and any of `max_results`, `min_score`, `filters`, `mode`, `rerank`."""
-    body = await read_json(request)
-    if not isinstance(body, dict):
-        raise InvalidRequest('The body must be an object such as {"query": "..."}.')
-    if unknown := [key for key in body if key not in _SEARCH_KEYS]:
-        raise InvalidRequest(
-            f"A search has no '{unknown[0][:80]}' (it has: {', '.join(_SEARCH_KEYS)})."
-        )
     path = {"namespace": namespace, "collection": collection, "index": index}
-    asked = decode(SearchRequest, {**body, "index_path": path})
-    hits = await until_hang_up(request.receive, csi.one("search", asked))
-    return json_response(encode(hits))
+    asked = await read_json(request, partial(_read_search, path))
+    return await result_response(await until_hang_up(request.receive, csi.one("search", asked)))
 
 
 @router.delete("/{namespace}/{collection}/indexes/{index}", status_code=204)
 async def remove_index(target: Writable, index: str, host: HostDep) -> None:
     """Forget an index's vectors. Its next search builds it again from the stored documents."""
     await host.services.documents.remove_index(target, index)
+
+
+def _read_search(path: dict[str, str], body: object) -> SearchRequest:
+    if not isinstance(body, dict):
+        raise InvalidRequest('The body must be an object such as {"query": "..."}.')
+    if unknown := [key for key in body if key not in _SEARCH_KEYS]:
+        raise InvalidRequest(
+            f"A search has no '{unknown[0][:80]}' (it has: {', '.join(_SEARCH_KEYS)})."
+        )
+    return decode(SearchRequest, {**body, "index_path": path})
+
+
+def _read_document(body: object) -> FileContent:
+    if isinstance(body, dict) and isinstance(body.get("path"), dict):
+        # A document as GET gave it.
+        del body["path"]
+    return record_of(body).content
 
 
 def _content_type(request: Request) -> Message:
@@ -171,11 +182,7 @@ async def _content(request: Request, name: str, workers: Workers, caller: Caller
     header = _content_type(request)
     media_type = header.get_content_type()
     if media_type == "application/json":
-        body = await read_json(request)
-        if isinstance(body, dict) and isinstance(body.get("path"), dict):
-            # A document as GET gave it.
-            del body["path"]
-        return record_of(body).content
+        return await read_json(request, _read_document)
     if suffix_of(name) in RECORD_SUFFIXES:
         raise Unreadable("JSON Lines hold many documents; POST them to the collection's /docs")
     if media_type.startswith("multipart/"):

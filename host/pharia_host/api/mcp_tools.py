@@ -1,7 +1,6 @@
 """Function skills, seen as MCP tools."""
 
 import asyncio
-import json
 import logging
 from contextlib import suppress
 from typing import Any
@@ -16,8 +15,10 @@ from starlette.types import Message, Receive, Scope, Send
 from pharia_skill.csi import CsiError
 from pharia_skill.csi.wire import dumps
 
+from ..caller import Caller
 from ..calls.access import Access
 from ..errors import NotFound, Overloaded
+from ..json_text import keep
 from .skills import find
 from .state import Host
 from .transport import until_hang_up
@@ -57,10 +58,10 @@ class SkillTools:
             arguments = params.arguments or {}
             input = arguments if _is_object(metadata.input_schema) else arguments.get("input")
             output = await self._host.runner.run(target, dumps(input).encode(), self._token)
+            value = await self._host.runner.read_output(output, keep, Caller(token=self._token))
         except CsiError as error:
             said = types.TextContent(text=str(error))
             return types.CallToolResult(content=[said], is_error=True, _meta=meta)
-        value = json.loads(output)
         is_plain = _is_object(metadata.output_schema) and isinstance(value, dict)
         return types.CallToolResult(
             content=[types.TextContent(text=output.decode())],

@@ -12,13 +12,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from pharia_skill.csi import CsiError
-from pharia_skill.csi.wire import WireError, dumps
+from pharia_skill.csi.wire import WireError, dumps, encode
 
 from ..caller import Caller
 from ..calls.access import authenticate
 from ..calls.skill import SkillRefused
 from ..errors import ErrorKind, HostError, Overloaded, Unauthorized
-from ..json_text import discard, is_quick, keep, parse_json, read_json_apart
+from ..json_text import discard, is_quick, keep, parse_json, read_json_apart, write_json_apart
 from .batches import send_in_batches
 
 log = logging.getLogger(__name__)
@@ -75,6 +75,11 @@ def json_body(schema: dict[str, Any] | None = None) -> dict[str, Any]:
 
 def json_response(value: Any, status: int = 200) -> Response:
     return Response(dumps(value), status, media_type="application/json")
+
+
+async def result_response(result: Result, write: Callable[[Result], Any] = encode) -> Response:
+    """For a result whose size depends on the request. `write` gives it the reply's form."""
+    return Response(await write_json_apart(result, write), media_type="application/json")
 
 
 def for_caller(error: Exception) -> CsiError:

@@ -4,11 +4,12 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
+from concurrent.futures import wait
 from typing import Any
 
 from ..config.limits import Limits
 from ..errors import InvalidRequest
-from ..json_text import parse_json
+from ..json_text import is_quick, parse_json
 from .call import Call
 from .skill import OutputItem, SkillMisbehaved
 
@@ -16,11 +17,14 @@ Event = tuple[str, dict[str, Any]]
 
 # Counted for each unread event, so that empty ones fill the outbox too.
 _EVENT_OVERHEAD = 32
+_CHECK_EVERY = 0.05
 
 
 class Outbox:
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+    """`parse` reads the payload that ends a message, if that is too large to do in passing."""
+
+    def __init__(self, limits: Limits, parse: Callable[[bytes], Coroutine[Any, Any, Any]]) -> None:
+        self._limits, self._parse = limits, parse
         self._loop = asyncio.get_running_loop()
         self._events: deque[tuple[Event, int]] = deque()
         self._arrived = asyncio.Event()
@@ -32,10 +36,10 @@ class Outbox:
         """Called on the skill's thread, which waits while too much is unread."""
         self._check_order(item)
         size = len(item.text.encode()) + _EVENT_OVERHEAD
-        event = self._event(item)
+        event = self._event(item, call)
         with self._room:
             while self._unread >= self._limits.unread_output:
-                self._room.wait(0.05)
+                self._room.wait(_CHECK_EVERY)
                 call.check()
             self._unread += size
             self._events.append((event, size))
@@ -78,7 +82,7 @@ class Outbox:
             raise SkillMisbehaved(f"The skill wrote '{item.kind}' before it began a message.")
         self._in_message = item.kind != "end"
 
-    def _event(self, item: OutputItem) -> Event:
+    def _event(self, item: OutputItem, call: Call) -> Event:
         match item.kind:
             case "begin":
                 return "message", {"type": "begin"}
@@ -87,12 +91,19 @@ class Outbox:
             case "reasoning":
                 return "reasoning", {"type": "reasoning", "text": item.text}
             case "end":
-                payload = parse_output(item.text.encode() or b"null", self._limits)
+                payload = self._payload(item.text.encode() or b"null", call)
                 return "message", {"type": "end", "payload": payload}
 
-
-def parse_output(text: bytes, limits: Limits) -> Any:
-    try:
-        return parse_json(text, limits, "The skill's output")
-    except InvalidRequest as error:
-        raise SkillMisbehaved(str(error)) from None
+    def _payload(self, text: bytes, call: Call) -> Any:
+        if is_quick(text):
+            try:
+                return parse_json(text, self._limits, "The skill's output")
+            except InvalidRequest as error:
+                raise SkillMisbehaved(str(error)) from None
+        parsing = asyncio.run_coroutine_threadsafe(self._parse(text), self._loop)
+        try:
+            while not wait([parsing], _CHECK_EVERY).done:
+                call.check()
+            return parsing.result()
+        finally:
+            parsing.cancel()

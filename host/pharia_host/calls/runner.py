@@ -16,7 +16,7 @@ from opentelemetry.trace import StatusCode, Tracer
 
 from pharia_skill.csi import Csi
 
-from ..caller import Party
+from ..caller import Caller, Party
 from ..config.limits import Limits
 from ..errors import HostError, InvalidRequest, ShuttingDown
 from ..json_text import discard, keep, read_json_apart
@@ -109,7 +109,7 @@ class Runner:
         with self._reported(target):
             output = await self._execute(target, partial(target.skill.run, input), parent)
             if target.skill.kind == "function":
-                await self._read(output, discard, parent)
+                await self.read_output(output, discard, parent.caller)
             return output
 
     def stream(
@@ -120,7 +120,8 @@ class Runner:
         `shown` may add `tool`, `print`, `csi` and the `details` of `csi`. A failure is raised after
         the events before it.
         """
-        outbox = Outbox(self._limits)
+        read = partial(self.read_output, read=keep, caller=Caller(target.namespace, token=token))
+        outbox = Outbox(self._limits, read)
 
         def observe(name: str, data: dict[str, Any]) -> None:
             if name in shown:
@@ -133,14 +134,14 @@ class Runner:
                 parent = Call(observer=observe, details=room, token=token)
                 output = await self._execute(target, work, parent, outbox)
                 if target.skill.kind == "function":
-                    outbox.post("result", {"output": await self._read(output, keep, parent)})
+                    outbox.post("result", {"output": await read(output)})
 
         return outbox.read(execute)
 
-    async def _read(self, output: bytes, read: Callable[[Any], Any], call: Call) -> Any:
+    async def read_output(self, output: bytes, read: Callable[[Any], Any], caller: Caller) -> Any:
         try:
             return await read_json_apart(
-                output, read, "The skill's output", self._limits, self._workers, call.caller
+                output, read, "The skill's output", self._limits, self._workers, caller
             )
         except InvalidRequest as error:
             raise SkillMisbehaved(str(error)) from None

@@ -108,7 +108,7 @@ class Planner:
                 f"Model '{self._window.model}' has no chat template, so it cannot chat. "
                 "Ask it for a completion, or put a chat_template.jinja in its folder."
             )
-        self._window.refuse_huge("".join(message.content or "" for message in messages))
+        self._window.refuse_long(messages, params)
         prompt = self._prompter.render(messages, params, show_schema=show_schema)
         return replace(prompt, text=images.put_into(prompt.text)) if images else prompt
 

@@ -8,8 +8,13 @@ from typing import Any
 from pharia_skill.csi.inference import JsonSchema, ResponseFormat
 
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_LITERAL = ("enum", "const", "default", "examples")
 # The grammar sees to these, and a model gains nothing from knowing them ahead.
 _STRUCTURE = ("type", "title", "required", "$ref", "discriminator")
+_RULES = (("if", "then", "else"), ("not",), ("allOf",), ("dependentRequired", "dependentSchemas"))
+_LONG = 1_000
+"""A schema of more characters is shown without the parts that tell a model nothing."""
+
 _WORD = re.compile(r"\w+")
 
 
@@ -19,7 +24,8 @@ def schema_text(wanted: ResponseFormat | None) -> str | None:
     described = {"description": wanted.description} if wanted.description else {}
     # These tell a model nothing, and a small one copies them into its answer.
     shown = {key: v for key, v in wanted.schema.items() if key not in ("$schema", "$id", "id")}
-    return json.dumps(described | shown, ensure_ascii=False)
+    text = json.dumps(described | shown, ensure_ascii=False)
+    return text if len(text) <= _LONG else json.dumps(described | _brief(shown), ensure_ascii=False)
 
 
 def schema_instruction(schema: str) -> str:
@@ -38,6 +44,37 @@ def adds_to(schema: str, conversation: str) -> bool:
     return not all(fact.strip() in single_words or fact in told for fact in facts)
 
 
+def _brief(schema: Any) -> Any:
+    """Without rules that only relate names which are shown anyway, and definitions that only
+    refer to others. The host enforces both, and they can be most of a long prompt."""
+    if isinstance(schema, list):
+        return list(map(_brief, schema))
+    if not isinstance(schema, dict):
+        return schema
+    kept, left_out = {}, set[str]()
+    for keywords in _RULES if isinstance(schema.get("properties"), dict) else ():
+        rule = {keyword: schema[keyword] for keyword in keywords if keyword in schema}
+        if set(_facts(rule)) <= schema["properties"].keys() and '"$ref"' not in json.dumps(rule):
+            left_out.update(keywords)
+    for keyword, value in schema.items():
+        if keyword in left_out:
+            continue
+        if keyword in _BY_NAME and isinstance(value, dict):
+            defines = keyword in ("$defs", "definitions")
+            value = {k: _brief(v) for k, v in value.items() if not (defines and _only_refers(v))}
+        elif keyword not in _LITERAL:
+            value = _brief(value)
+        kept[keyword] = value
+    return kept
+
+
+def _only_refers(schema: Any) -> bool:
+    if not isinstance(schema, dict) or len(schema) != 1:
+        return False
+    options = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
+    return all(map(_only_refers, options)) if isinstance(options, list) else "$ref" in schema
+
+
 def _facts(schema: Any) -> Iterator[str]:
     if isinstance(schema, list):
         for part in schema:
@@ -47,7 +84,7 @@ def _facts(schema: Any) -> Iterator[str]:
             if keyword in _BY_NAME and isinstance(value, dict):
                 yield from value if keyword == "properties" else ()
                 yield from _facts(list(value.values()))
-            elif keyword in ("enum", "const", "default", "examples"):
+            elif keyword in _LITERAL:
                 yield from _values(value)
             elif keyword not in _STRUCTURE:
                 yield from _facts(value)

@@ -1,8 +1,10 @@
 """A model's context, which the prompt and the reply share. A prompt is never shortened."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pharia_skill.csi.inference import ChatParams, CompletionParams
+from pharia_skill.csi.inference import ChatParams, CompletionParams, Message
+from pharia_skill.csi.wire import dumps
 
 from ..errors import InvalidRequest
 from ..text.tokenizer import Tokenizer
@@ -26,6 +28,18 @@ class Window:
         """Tokenizing all of many megabytes would take long, and only to refuse them."""
         if self.tokenizer.overflows(text, self.length):
             raise self._too_long(f"{len(text):,} characters")
+
+    def refuse_long(self, messages: Sequence[Message], params: ChatParams) -> None:
+        """Before a template runs, since its time may grow faster than what it is given."""
+        calls = [call for message in messages for call in message.tool_calls or ()]
+        if len(messages) + len(calls) > self.length:
+            raise self._too_long(f"{len(messages) + len(calls):,} messages and tool calls")
+        tools = [] if params.tool_choice == "none" else params.tools or []
+        self.refuse_huge(
+            "".join(message.content or "" for message in messages)
+            + "".join(dumps(call.arguments) for call in calls)
+            + "".join(tool.description or "" for tool in tools)
+        )
 
     def encode_if_roomy(self, text: str, params: ChatParams) -> list[int] | None:
         """`None` if the prompt would leave the reply too little room."""

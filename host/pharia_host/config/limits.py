@@ -35,6 +35,7 @@ class Limits(Section):
     running_calls: PositiveInt = 256
     waiting_calls: Annotated[int, Field(ge=0)] = 1024
     direct_requests: PositiveInt = 1024
+    mcp_values: PositiveInt = 200_000
     batch_size: PositiveInt = 1024
     batch_results: Size = ByteSize(50 * MIB)
     tools: PositiveInt = 128

@@ -14,26 +14,34 @@ from ..caller import Caller
 from ..chat.remote.backend import RemoteBackend
 from ..chat.remote.connection import Json
 from ..chat.remote.reading import read_usage
+from ..tasks import run_all
 from .embedding import unit_length
 from .model import Model
+
+# A reply is parsed on the event loop, and has thousands of numbers for each text.
+_TEXTS_AT_ONCE, _BATCHES_AT_ONCE = 32, 4
 
 
 class RemoteModel(RemoteBackend, Model):
     purpose = "a remote model, and this needs a local one"
 
     async def embed(self, request: EmbeddingRequest, caller: Caller) -> Embeddings:
+        starts = range(0, len(request.texts), _TEXTS_AT_ONCE)
+        batches = (request.texts[start : start + _TEXTS_AT_ONCE] for start in starts)
+        parts = await run_all(map(self._embed, batches), _BATCHES_AT_ONCE)
+        tokens = sum(part.usage.prompt for part in parts)
+        return Embeddings([row for part in parts for row in part.vectors], TokenUsage(tokens, 0))
+
+    async def _embed(self, texts: list[str]) -> Embeddings:
         def read(reply: Json) -> Embeddings:
             by_index = {item["index"]: item["embedding"] for item in reply["data"]}
-            rows = np.array([by_index[index] for index in range(len(request.texts))], np.float32)
+            rows = np.array([by_index[index] for index in range(len(texts))], np.float32)
             if rows.ndim != 2 or not np.isfinite(rows).all():
                 raise ValueError("an embedding is not a list of numbers")
             vectors = [unit_length(row).tolist() for row in rows]
             return Embeddings(vectors, read_usage(reply.get("usage") or {}))
 
-        if not request.texts:
-            return Embeddings([], TokenUsage(0, 0))
-        body = {"model": self.name, "input": request.texts}
-        return await self.connection.ask("embeddings", body, read)
+        return await self.connection.ask("embeddings", {"model": self.name, "input": texts}, read)
 
     def require_vision(self, name: str) -> None:
         """Only the server knows."""

@@ -6,11 +6,13 @@ import pytest
 from tokenizers import Tokenizer as RawTokenizer
 from tokenizers import decoders, models, pre_tokenizers, processors
 
+from pharia_host.chat.schema_hint import schema_text
 from pharia_host.errors import InvalidRequest
 from pharia_host.formats.template import ChatTemplate
 from pharia_host.text.tokenizer import Tokenizer
 from pharia_skill import JsonSchema, Message, Tool, ToolCall
 from tests.support.checkpoints import hub_folder
+from tests.support.costly_schemas import dependencies, flags, forks, rule, rules
 from tests.support.families import FAMILIES
 from tests.support.replies import Forbidden, chat, complete, scripted
 
@@ -141,6 +143,22 @@ async def test_the_schema_is_shown_unless_it_would_crowd_out_the_conversation(fo
             folders["plain"], "?", response_format=JsonSchema("s", schema=schema)
         )
         assert ("A secret." in engine.prompt) == shown
+
+
+@pytest.mark.parametrize(
+    ("schema", "word", "shown"),
+    [
+        (rules(2), '"then"', True),
+        (rules(12), '"then"', False),
+        (rules(12), '"g11"', True),
+        (dependencies(20), "dependentRequired", False),
+        (flags(20, **rule("g1", "gift", {"required": ["g2"]})), "gift", True),
+        (forks(30), "l15", False),
+        (forks(30), "maxLength", True),
+    ],
+)
+def test_a_long_schema_is_shown_without_what_tells_a_model_nothing(schema, word, shown):
+    assert (word in schema_text(JsonSchema("s", schema=schema))) == shown
 
 
 async def test_a_schema_that_the_conversation_already_shows_is_not_repeated(folders):

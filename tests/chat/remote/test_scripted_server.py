@@ -325,6 +325,15 @@ def test_embeddings_come_in_order_and_with_length_one(csi, server):
         csi.embed("far", ["a", "b", "c"])
 
 
+def test_many_texts_are_embedded_in_small_batches(csi, server):
+    data = [{"index": n, "embedding": [1, 0]} for n in range(32)]
+    server.script(Plain(200, {"data": data}))
+    texts = list(map(str, range(70)))
+    assert csi.embed("far", texts) == [[1, 0]] * 70
+    sent = sorted((request["input"] for request in server.requests), key=lambda own: int(own[0]))
+    assert sent == [texts[:32], texts[32:64], texts[64:]]
+
+
 def test_explain_needs_a_local_model(csi):
     with pytest.raises(InvalidRequest, match=r"cannot explain\. It is a remote model"):
         csi.explain("Hello", " there", "far")

@@ -17,6 +17,7 @@ from pharia_skill.csi.inference import (
     ChatResponse,
     Completion,
     EmbeddingRequest,
+    Embeddings,
     MessageBegin,
     TokenUsage,
 )
@@ -31,6 +32,7 @@ from ..transport import (
     json_body,
     json_response,
     read_json,
+    result_response,
     until_hang_up,
 )
 from . import replies
@@ -62,7 +64,8 @@ async def create_chat_completion(request: Request, host: HostDep, csi: CsiDep) -
         return await _stream_choices(request, body, head, events, replies.chat_delta)
     responses = await until_hang_up(request.receive, csi.batch("chat", requests))
     choice = partial(replies.chat_choice, assessed=bool(body.on_limit or body.confidence))
-    return _whole(body, _head("chatcmpl", "chat.completion", body), responses, choice)
+    head = _head("chatcmpl", "chat.completion", body)
+    return await result_response(responses, partial(_whole, body, head, choice))
 
 
 @router.post("/responses", openapi_extra=_example(input="Hello!"))
@@ -72,7 +75,8 @@ async def create_response(request: Request, csi: CsiDep) -> Response:
     writer = ResponseWriter(settings)
     if streams:
         return await _stream(request, csi.stream("chat_stream", chat), writer.frames, writer.fail)
-    return json_response(writer.whole(await until_hang_up(request.receive, csi.one("chat", chat))))
+    response = await until_hang_up(request.receive, csi.one("chat", chat))
+    return await result_response(response, writer.whole)
 
 
 @router.post("/completions", openapi_extra=_example(prompt="Once upon a time", max_tokens=32))
@@ -85,7 +89,8 @@ async def create_completion(request: Request, csi: CsiDep, host: HostDep) -> Res
         events = csi.stream("completion_stream", requests[0])
         return await _stream_choices(request, body, head, events, replies.CompletionDeltas())
     completions = await until_hang_up(request.receive, csi.batch("complete", requests))
-    return _whole(body, head, completions, replies.completion_choice)
+    write = partial(_whole, body, head, replies.completion_choice)
+    return await result_response(completions, write)
 
 
 @router.post("/embeddings", openapi_extra=_example(model="embedding", input=["Hello!"]))
@@ -97,13 +102,7 @@ async def create_embeddings(request: Request, csi: CsiDep) -> Response:
     size = len(result.vectors[0])
     if body.dimensions not in (None, size):
         raise BadParameter("dimensions", f"can only be {size} for model '{body.model}'.")
-    encode = _base64 if body.encoding_format == "base64" else list
-    data = [
-        {"object": "embedding", "index": index, "embedding": encode(vector)}
-        for index, vector in enumerate(result.vectors)
-    ]
-    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), result.usage.prompt)
-    return json_response({"object": "list", "data": data, "model": body.model, "usage": usage})
+    return await result_response(result, partial(_embeddings, body))
 
 
 @router.get("/models")
@@ -139,6 +138,16 @@ def _models(host: HostDep, access: AccessDep) -> dict[str, Table]:
     }
 
 
+def _embeddings(body: EmbeddingBody, result: Embeddings) -> Table:
+    encode = _base64 if body.encoding_format == "base64" else list
+    data = [
+        {"object": "embedding", "index": index, "embedding": encode(vector)}
+        for index, vector in enumerate(result.vectors)
+    ]
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), result.usage.prompt)
+    return {"object": "list", "data": data, "model": body.model, "usage": usage}
+
+
 def _base64(vector: list[float]) -> str:
     return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
 
@@ -149,13 +158,13 @@ def _head(prefix: str, kind: str, body: Generation) -> Table:
 
 
 def _whole(
-    body: Generation, head: Table, results: Sequence[Reply], choice: Callable[[Reply], Table]
-) -> Response:
+    body: Generation, head: Table, choice: Callable[[Reply], Table], results: Sequence[Reply]
+) -> Table:
     # The `n` choices for one prompt pay for it once.
     prompt = sum(result.usage.prompt for result in results[:: body.n])
     tokens = TokenUsage(prompt, sum(result.usage.completion for result in results))
     choices = [{"index": index, **choice(result)} for index, result in enumerate(results)]
-    return json_response({**head, "choices": choices, "usage": replies.usage(tokens)})
+    return {**head, "choices": choices, "usage": replies.usage(tokens)}
 
 
 async def _stream_choices(
