@@ -134,3 +134,20 @@ def test_a_span_is_relevant_near_the_words_of_the_question_and_not_as_one_of_the
     assert relevance(question, "Greta Lund") > relevance(question, "Ada")
     assert relevance(question, "bakery") < 0
     assert relevance("", "Greta Lund") == relevance("", "Ada") == 0
+
+
+@pytest.mark.parametrize(
+    ("source", "second", "share"),
+    [
+        ("From Bern to Graz", "Graz", 1),
+        ("From Bern to Graz", "Bern", 0.5),
+        ("From Bern to Graz", "Bern to Graz", 0.5),
+        ("From Bern to Bern", "Bern", 1),
+    ],
+)
+async def test_quotes_that_claim_the_same_words_share_their_confidence(source, second, share):
+    backend, engine = scripted(hub_folder(), json.dumps({"answer": ["Bern", second]}))
+    engine.likelihood = TokenLikelihood(0.0, forced=False)
+    wanted = wanting({"type": "array", "items": QUOTE})
+    reply = await chat(backend, source, response_format=wanted, confidence=True)
+    assert (reply.confidence["/answer/0"], reply.confidence["/answer/1"]) == (share, share)

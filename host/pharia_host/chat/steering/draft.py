@@ -1,13 +1,17 @@
 """A reply as far as the model has written it, with its JSON located among its tokens."""
 
+import json
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from pharia_skill.csi.inference import MessageAppend, Reasoning, ToolCallChunk, ToolCallEvent
 
 from ...constraints.contract import Contract
 from ...constraints.json.cursor import JsonCursor, Value
+from ...constraints.json.quotes import QuoteSources
 from ...constraints.json.schema import Schema
+from ...constraints.json.shapes import String
 from ...engine.jobs import TokenLikelihood, TokenLogprobs
 from ..confidence import confidences
 from ..transcript import Transcript
@@ -57,6 +61,14 @@ class JsonPart:
     @property
     def is_finished(self) -> bool:
         return bool(self.values) and self.values[-1].place.parent is None
+
+    def quotes(self) -> Iterator[tuple[str, str, QuoteSources]]:
+        """Each finished one, with its pointer before it and its sources after it."""
+        for value in self.values:
+            strings = (leaf for leaf in value.place.expected if isinstance(leaf, String))
+            sources = next((leaf.sources for leaf in strings if leaf.sources), None)
+            if sources and (text := self.cursor.text[value.start : value.end]).startswith('"'):
+                yield self.pointer + value.place.pointer, json.loads(text), sources
 
     def length_after(self, tokens: int) -> int:
         count = min(tokens - self.first, len(self.lengths))

@@ -22,7 +22,7 @@ from pharia_skill.csi.inference import (
 from ...engine.client import Engine
 from ...engine.jobs import Generate, ScoreTokens, Step, TokenLikelihood
 from ...text.tokenizer import Tokenizer
-from ..confidence import with_closed
+from ..confidence import with_closed, with_rivals
 from .closing import Point, ReplyCloser
 from .draft import Increment, ReplyDraft, ReplyToken, Revision
 
@@ -115,6 +115,9 @@ class Steering:
                 found |= self._draft.confidence(part, self._end.length, self._end.ending)
         for reviser in reversed(self._revisers):
             found |= {at: p for at, p in reviser.confidence.items() if found.get(at)}
+        for part in self._draft.parts if found else ():
+            if quotes := list(part.quotes()):
+                found = with_rivals(found, {at: text for at, text, _ in quotes}, quotes[0][2])
         return [Assessment(with_closed(found, closed), list(dict.fromkeys(closed)))]
 
     @property
