@@ -3,6 +3,7 @@
 import keyword
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 from string import Template
@@ -56,6 +57,8 @@ def new(name: Path, kind: str) -> None:
         "Build": ["pharia-skill", "build", skill],
     }.items():
         click.echo(f"  {purpose:<6} {shlex.join(map(str, command))}")
+    if not shutil.which("pytest"):
+        click.echo("\nThe test needs `pip install pytest`.")
 
 
 def _module_name(path: Path) -> str:
