@@ -136,11 +136,8 @@ async def _every_place(host: HostUnderLoad, round: int) -> list[Reply]:
 
 
 async def _one_document_200_times(host: HostUnderLoad, round: int) -> list[Reply]:
-    # Such long words are few tokens, so that embedding them takes no time.
-    text = " ".join(["x" * 999] * 1000)
-    stored = await host.post("/v1/collections/load/large/docs/one", {"text": text}, "PUT")
-    path = {"namespace": "load", "collection": "large", "name": "one"}
-    return [stored, await host.post("/csi/v1/documents", [path] * 200)]
+    path = {"namespace": "load", "collection": "large", "name": "one.txt"}
+    return [await host.post("/csi/v1/documents", [path] * 200)]
 
 
 async def _misdated_draft(host: HostUnderLoad, round: int) -> list[Reply]:

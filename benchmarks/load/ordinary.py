@@ -28,11 +28,13 @@ class OrdinaryCallers:
 
     async def measure_alone(self) -> None:
         with closing(Client(self._port, ORDINARY)) as client:
-            replies = [(topic, await _story(client, topic)) for topic in _TOPICS * 3]
+            replies = [(topic, await _story(client, topic)) for topic in _TOPICS * 4]
         self._texts = {topic: _text(reply) for topic, reply in replies}
         if not all(self._texts.values()):
             raise RuntimeError(f"A chat fails on an idle host: {replies[-1][1].body!r}")
-        self.alone = statistics.median(reply.seconds for _, reply in replies[len(_TOPICS) :])
+        # The best of the rounds, since one that was disturbed would flatter every ratio.
+        rounds = (replies[at : at + len(_TOPICS)] for at in range(0, len(replies), len(_TOPICS)))
+        self.alone = min(statistics.median(reply.seconds for _, reply in own) for own in rounds)
 
     async def run(self) -> None:
         await asyncio.gather(self._chat(), *map(self._call, range(CALLERS)))

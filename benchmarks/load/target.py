@@ -3,6 +3,7 @@
 import json
 import resource
 import shutil
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from pharia_skill.build import collection, discovery
 from pharia_skill.build.component import build
 from pharia_skill.disk import cache_dir
 
-from ..hosts import running_host
+from ..hosts import PHARIA_HOST, running_host
 from .client import Client, Reply
 from .watch import is_engine
 
@@ -95,7 +96,7 @@ class HostUnderLoad:
 
 
 def prepare(folder: Path) -> None:
-    """Writes 40 components, two drafts and the model."""
+    """Writes 40 components, two drafts, the model and a document of 1 MB."""
     skills = folder / "skills"
     (skills / "bulky/data").mkdir(parents=True)
     (skills / "bulky/__init__.py").write_text(_SKILL.format(value="VALUE = 0"))
@@ -116,6 +117,11 @@ def prepare(folder: Path) -> None:
     for file in files.folder.iterdir():
         (folder / "model" / file.name).symlink_to(file)
     (folder / "config.toml").write_text(_CONFIG)
+
+    # Such long words are few tokens, so that embedding them takes no time.
+    (folder / "one.txt").write_text(" ".join(["x" * 999] * 1000))
+    adding = [*PHARIA_HOST, "index", "add", "load/large", "one.txt"]
+    subprocess.run(adding, cwd=folder, check=True, capture_output=True)
 
 
 def _build_echo(folder: Path) -> Path:
