@@ -197,8 +197,8 @@ def test_one_tokens_many_calls_give_way_to_another_tokens_call():
     assert other not in bench.live
 
 
-@pytest.mark.parametrize(("namespace", "slowdown"), [("other", (1.5, 2.5)), ("", (50, 70))])
-def test_the_prompts_of_another_party_take_half_of_the_time_at_most(namespace, slowdown):
+@pytest.mark.parametrize(("namespace", "slowdown"), [("other", (1.4, 2)), ("", (50, 70))])
+def test_the_prompts_of_another_party_take_less_than_half_of_the_time(namespace, slowdown):
     """A token costs a second here, so the reply alone would take as many as it has."""
     bench, reply = Bench(pages=3000), Writer([1, 2], more=300)
     bench.add(reply)
@@ -215,4 +215,18 @@ def test_the_prompts_of_another_party_take_half_of_the_time_at_most(namespace, s
             bench.remove(reply)
     assert slowdown[0] < seconds / 300 < slowdown[1]
     assert all(prompt.computed for prompt in prompts)
+    bench.scheduler.time_share.charge(60)
     assert sum(chunk.size for chunk in bench.scheduler.plan()) == 64
+
+
+def test_steps_stay_short_for_a_while_after_the_reply_of_another_party():
+    bench, reply = Bench(pages=3000), Writer([1, 2], more=3)
+    bench.add(reply)
+    while reply in bench.live:
+        bench.step()
+    bench.add(Writer([3] * 10_000, namespace="other"))
+    sizes = []
+    for _ in range(4):
+        sizes.append(sum(chunk.size for chunk in bench.scheduler.plan()))
+        bench.scheduler.time_share.charge(1)
+    assert sizes == [16, 16, 64, 64]

@@ -31,6 +31,8 @@ _ACCEPTS_PER_ROUND = 64
 
 def serve(settings: Settings, read_again: Callable[[], Settings]) -> None:
     gc.freeze()  # Or each full collection would stall all streams to walk through every import.
+    # By default, a burst of requests sets off several full collections, which find nothing.
+    gc.set_threshold(5_000, 10, 20)
     app = create_app(settings)
     with _listen(settings) as listener:
         # After draining, uvicorn raises the signal again. Caught here, it makes a clean exit.

@@ -15,7 +15,7 @@ Size = Annotated[ByteSize, Field(gt=0)]
 class Limits(Section):
     request_body: Size = ByteSize(50 * MIB)
     request_head: Size = ByteSize(MIB // 8)
-    read_timeout: PositiveFloat = 8
+    read_timeout: PositiveFloat = 7
     write_timeout: PositiveFloat = 60
     idle_connections: PositiveInt = 4096
     transfer_memory: Size = ByteSize(512 * MIB)
