@@ -23,6 +23,6 @@ async def test_a_probe_and_another_caller_pass_a_burst_and_none_of_it_is_lost():
     await asyncio.sleep(0)
     burst.pop(500).cancel()
     await asyncio.gather(*burst, *others)
-    assert max(begun.index("/health"), begun.index("/other")) < 10
+    assert max(begun.index("/health"), begun.index("/other")) < 20
     numbers = [int(path[1:]) for path in begun if path[1:].isdigit()]
     assert numbers == [number for number in range(1000) if number != 500]

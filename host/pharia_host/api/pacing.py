@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .guards import PROBES
 
-_PER_ROUND = 4
+_PER_ROUND = 8
 
 
 class Paced:

@@ -27,12 +27,14 @@ log = logging.getLogger(__name__)
 # After the drain: for the calls that it ends to answer, and for the parts to close.
 _ANSWER_SECONDS, _EXIT_SECONDS = 1, 4
 _ACCEPTS_PER_ROUND = 64
+# A full collection stalls the loop in proportion to the open requests, and a burst of them would
+# set off several. So it is put off, and made once it is due and few are open.
+_GC_THRESHOLDS, _GC_DUE, _FEW_REQUESTS = (5_000, 10, 200), 5, 100
 
 
 def serve(settings: Settings, read_again: Callable[[], Settings]) -> None:
     gc.freeze()  # Or each full collection would stall all streams to walk through every import.
-    # By default, a burst of requests sets off several full collections, which find nothing.
-    gc.set_threshold(5_000, 10, 20)
+    gc.set_threshold(*_GC_THRESHOLDS)
     app = create_app(settings)
     with _listen(settings) as listener:
         # After draining, uvicorn raises the signal again. Caught here, it makes a clean exit.
@@ -110,6 +112,11 @@ class _Server(uvicorn.Server):
         finally:
             announcement.cancel()
             reloading.cancel()
+
+    async def on_tick(self, counter: int) -> bool:
+        if gc.get_count()[2] >= _GC_DUE and len(self.server_state.tasks) <= _FEW_REQUESTS:
+            gc.collect()
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         deadline = threading.Timer(self._app.state.settings.drain_timeout + _EXIT_SECONDS, _exit)

@@ -52,12 +52,16 @@ class OpenAiRoute(APIRoute):
             except ClientDisconnect:
                 raise
             except Exception as failure:
-                error = for_caller(failure)
-                response = json_response(error_body(error), error_status(error))
-                response.headers.update(error_headers(error))
-                return response
+                # A variable here that held the error would tie the request into a cycle.
+                return _explained(for_caller(failure))
 
         return handle_or_explain
+
+
+def _explained(error: CsiError) -> Response:
+    response = json_response(error_body(error), error_status(error))
+    response.headers.update(error_headers(error))
+    return response
 
 
 async def unknown_route(request: Request, error: HTTPException) -> Response:
