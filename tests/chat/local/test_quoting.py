@@ -43,7 +43,7 @@ def believing(written, beliefs, *rest):
 
     async def score(job):
         engine.scored += 1
-        begin = max(n for n in range(job.start) if raw.decode(job.tokens[n : n + 1]) == ' "') + 1
+        begin = max(n for n in range(job.start) if raw.decode([job.tokens[n]]).endswith('"')) + 1
         rows = []
         for at in range(job.start, len(job.tokens)):
             said = tuple(job.tokens[begin:at])
@@ -151,3 +151,13 @@ async def test_quotes_that_claim_the_same_words_share_their_confidence(source, s
     wanted = wanting({"type": "array", "items": QUOTE})
     reply = await chat(backend, source, response_format=wanted, confidence=True)
     assert (reply.confidence["/answer/0"], reply.confidence["/answer/1"]) == (share, share)
+
+
+@pytest.mark.parametrize(
+    ("shape", "written", "wanted"),
+    [(QUOTE, "Ada", "Greta"), ({"type": "array", "items": QUOTE}, ["Ada"], ["Ada"])],
+)
+async def test_the_question_sways_a_quote_but_not_the_items_of_a_list(shape, written, wanted):
+    backend, _ = believing(json.dumps({"answer": written}), [("Greta", 0.001)])
+    message = f"{ISLAND}\n\nTo whom does the island's only bakery belong?"
+    assert await answer(backend, message, shape, sources=[ISLAND]) == wanted

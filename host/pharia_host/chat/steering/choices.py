@@ -164,13 +164,9 @@ def wording(tool: Tool) -> str:
 
 def _question(place: Place) -> str | None:
     """The request as a whole says nothing about one item of a list."""
-    keys = []
-    while place.parent:
-        if place.key is None:
-            return None
-        keys.append(in_words(place.key))
-        place = place.parent
-    return f"What is the {' '.join(reversed(keys)) or 'answer'}?"
+    if (keys := place.keys) is None:
+        return None
+    return f"What is the {' '.join(map(in_words, keys)) or 'answer'}?"
 
 
 def _probability(draft: ReplyDraft, start: int, end: int) -> float:

@@ -29,7 +29,7 @@ class Quoter:
         self.confidence: dict[str, float] = {}
         self._scorer = scorer
         self._decided: set[str] = set()
-        self._relevance: Relevance | None = None
+        self._relevance: dict[str, Relevance] = {}
 
     def holds(self, draft: ReplyDraft) -> bool:
         return any(self._is_open(part, part.cursor.place) for part in draft.parts[-1:])
@@ -64,9 +64,11 @@ class Quoter:
         is_whole = part.cursor.string != start
         written = json.loads(text[start:end] + '"' * (not is_whole))
         tokens = draft.tokens_of(part, start + 1, end)
-        if self._relevance is None:
-            self._relevance = await asyncio.to_thread(Relevance, scorer.state, sources)
-        relevance, logprob = self._relevance, chosen_logprob(tokens)
+        # The question says nothing about one item of a list.
+        question = "" if place.keys is None else scorer.state
+        if question not in self._relevance:
+            self._relevance[question] = await asyncio.to_thread(Relevance, question, sources)
+        relevance, logprob = self._relevance[question], chosen_logprob(tokens)
         if logprob - relevance.echo(written) >= _SURE:
             return None
 

@@ -37,6 +37,17 @@ class Place:
             return ""
         return pointer_to(self.parent.pointer, self.count if self.key is None else self.key)
 
+    @property
+    def keys(self) -> list[str] | None:
+        """Those that lead to the entry, or `None` if it is somewhere inside a list."""
+        keys, place = [], self
+        while place.parent:
+            if place.key is None:
+                return None
+            keys.append(place.key)
+            place = place.parent
+        return keys[::-1]
+
     @cached_property
     def expected(self) -> list[Leaf]:
         """What the entry's value can be."""
