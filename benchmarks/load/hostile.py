@@ -105,7 +105,7 @@ async def _terminate(host: HostUnderLoad) -> Episode:
 
 
 def _is_fault(reply: Reply) -> bool:
-    """`/csi` gives 500 for every failure, so the header tells whose it is."""
+    """`/csi` gives 500 for most failures, so the header tells whose it is."""
     unexplained = reply.status == 500 and reply.error_kind not in ("input", "skill")
     return reply.status < 0 or unexplained or b"panic" in reply.body[:2000].lower()
 

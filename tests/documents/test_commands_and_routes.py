@@ -155,7 +155,7 @@ def test_a_batch_of_documents_is_bounded_by_its_size(host, admin):
     admin.put("open/big/docs/a", json={"text": " " * 1_000_000})
     path = {"namespace": "open", "collection": "big", "name": "a"}
     refused = admin.post(f"{host.url}/csi/v1/documents", json=[path] * 200)
-    assert "limits.batch-results" in refused.text
+    assert refused.status_code == 413 and "limits.batch-results" in refused.text
     assert admin.post(f"{host.url}/csi/v1/document_metadata", json=[path] * 9).json() == [None] * 9
 
 

@@ -10,7 +10,7 @@ from pharia_skill.csi.wire import OPERATIONS, STREAMS, Json, WireError, decode
 
 from ..csi.host import HostCsi
 from ..csi.operations import HOST_OPERATIONS
-from ..errors import Forbidden, NotFound, Overloaded
+from ..errors import Forbidden, NotFound, Overloaded, TooLarge
 from ..workers.pool import OverBudget
 from .state import AccessDep, HostDep
 from .transport import (
@@ -52,10 +52,10 @@ async def call_csi(
         results = await until_hang_up(request.receive, work)
     except WireError as error:
         return error_response(error, 422)
-    except (Forbidden, Overloaded, OverBudget):
+    except (Forbidden, Overloaded, OverBudget, TooLarge):
         raise
     except CsiError as error:
-        # PhariaEngine's status for every failure of the CSI.
+        # PhariaEngine's status for every other failure of the CSI.
         return error_response(error, 500)
 
     def write(results: Any) -> Json:
