@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from pharia_host.config.engine import EngineSettings
 from pharia_host.engine.inline import InlineEngine
 from pharia_host.engine.jobs import ModelSpec, Read, ScoreTokens
-from pharia_host.engine.networks.torch import weights
+from pharia_host.engine.networks.torch import checkpoint, weights
 from pharia_host.errors import InvalidRequest, Unavailable
 from tests.support.checkpoints import MINILM, TINY, hub_folder, tiny_checkpoint
 
@@ -152,7 +152,24 @@ def test_a_backbone_can_be_read_and_nothing_else(tmp_path, architecture):
         assert "no language head" in str(error)
 
 
-def test_an_encoder_reads_a_batch_as_it_reads_each_text():
+@pytest.mark.parametrize(
+    ("options", "plain"),
+    [
+        ({"head": True}, True),
+        ({"head": False, "dtype": "float16"}, True),
+        ({"head": False, "hidden_act": "relu"}, False),
+    ],
+)
+def test_only_an_unusual_bert_needs_transformers(tmp_path, monkeypatch, options, plain):
+    tiny_checkpoint(tmp_path, "bert", **options)
+    if plain:
+        monkeypatch.delattr(checkpoint, "_pretrained_loader")
+    reads = [Read("m", tokens(length, length), None) for length in (9, 12, 70)]
+    Reference(tmp_path, transformers.AutoModel).check_all(engine_for(tmp_path, "encoder"), *reads)
+
+
+def test_an_encoder_reads_a_batch_as_it_reads_each_text(monkeypatch):
+    monkeypatch.delattr(checkpoint, "_pretrained_loader")
     folder = hub_folder(MINILM)
     engine = engine_for(folder, "encoder")
     texts = [[101, *tokens(length, length, 9000), 102] for length in (40, 3, 5, 44, 9)]

@@ -1,13 +1,17 @@
 """Loads a checkpoint. Only safetensors are read, and no code that comes with it is run."""
 
 import contextlib
+import functools
+import gc
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from ...device import Device
 from ...jobs import ModelSpec
 from ..network import Network
+from .bert import load_bert
 from .decoder import Unsupported
 from .fused import Fused
 from .kernels.selection import Selection
@@ -31,13 +35,25 @@ def load_checkpoint(spec: ModelSpec, device: Device) -> Network:
         raise ValueError("it has no .safetensors weights, and other formats can run code.")
     if spec.kind != "causal":
         device = replace(device, graphs=False)  # Only decoding gains from them.
-    if spec.kind != "encoder":
-        with contextlib.suppress(Unsupported):
+    with contextlib.suppress(Unsupported):
+        if spec.kind != "encoder":
             layout = read_layout(config, spec.folder)
             info = device.info(layout.context_length, layout.vocab_size)
             kernels = Selection(device)
             return Paged(Fused(spec, layout, device, kernels), info, device, kernels)
-    # Importing transformers takes seconds, which a fused model is spared.
-    from .pretrained import load_pretrained
+        if not spec.scores:
+            return load_bert(config, spec.folder, device)
+    return _pretrained_loader()(spec, config["model_type"], device)
 
-    return load_pretrained(spec, config["model_type"], device)
+
+@functools.cache
+def _pretrained_loader() -> Callable[[ModelSpec, str, Device], Network]:
+    """Importing transformers takes seconds, which a fused model is spared. A third of them would
+    go to garbage collections, and each of those stops the other models' steps."""
+    gc.disable()
+    try:
+        from .pretrained import load_pretrained
+    finally:
+        gc.freeze()
+        gc.enable()
+    return load_pretrained

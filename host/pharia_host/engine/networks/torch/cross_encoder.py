@@ -6,13 +6,19 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from ...device import upload
+from ...device import Device, upload
+from ...jobs import ModelInfo
 from ...scheduler import S, TokenChunk
 from ...tasks import Reading
+from .decoder import Pretrained
 from .encoder import Encoder
 
 
 class CrossEncoder(Encoder):
+    def __init__(self, model: Pretrained, padding: int, info: ModelInfo, device: Device) -> None:
+        super().__init__(lambda **inputs: model(**inputs).logits, padding, info, device)
+        self._model = model
+
     def _read(self, chunks: list[TokenChunk[S]]) -> torch.Tensor:
         if len(chunks) > 1 and self._model.config.pad_token_id is None:
             # A decoder finds the end of a text by its padding token.
@@ -24,9 +30,7 @@ class CrossEncoder(Encoder):
             inputs["token_type_ids"] = types = np.zeros_like(tokens)
             for row, chunk in zip(types, chunks, strict=True):
                 row[: chunk.size] = cast(Reading, chunk.sequence).job.token_types or 0
-        scores: torch.Tensor = self._model(
-            **{name: upload(array, device) for name, array in inputs.items()}
-        ).logits
+        scores = self._forward(**{name: upload(array, device) for name, array in inputs.items()})
         return scores.index_select(0, upload(np.nonzero(present)[0], device))
 
     def describe(self) -> str:

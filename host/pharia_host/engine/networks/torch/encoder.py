@@ -1,5 +1,7 @@
 """A bidirectional model, such as BERT. It reads whole texts, many at once, and caches nothing."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -9,13 +11,15 @@ from ...jobs import ModelInfo
 from ...pages import pages_for
 from ...scheduler import Budget, S, TokenChunk
 from ..network import Outputs
-from .decoder import Pretrained
+
+Forward = Callable[..., torch.Tensor]
+"""Takes a batch of tokens, and which of them are no padding."""
 
 
 class Encoder:
-    def __init__(self, model: Pretrained, info: ModelInfo, device: Device) -> None:
+    def __init__(self, forward: Forward, padding: int, info: ModelInfo, device: Device) -> None:
         self.info = info
-        self._model = model
+        self._forward, self._padding = forward, padding
         self._device = device
 
     def allocate(self, cache_size: int) -> Budget:
@@ -39,16 +43,14 @@ class Encoder:
     def _padded(self, chunks: list[TokenChunk[S]]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         lengths = np.array([chunk.size for chunk in chunks])
         present = np.arange(lengths.max()) < lengths[:, None]
-        tokens = np.full(present.shape, getattr(self._model.config, "pad_token_id", None) or 0)
+        tokens = np.full(present.shape, self._padding)
         tokens[present] = np.concatenate([chunk.tokens for chunk in chunks])
         return tokens, present
 
     def _read(self, chunks: list[TokenChunk[S]]) -> torch.Tensor:
         device = self._device.place
         tokens, present = self._padded(chunks)
-        hidden: torch.Tensor = self._model(
-            input_ids=upload(tokens, device), attention_mask=upload(present, device)
-        ).last_hidden_state
+        hidden = self._forward(upload(tokens, device), upload(present, device))
         return hidden.flatten(0, 1).index_select(0, upload(np.flatnonzero(present), device))
 
     def describe(self) -> str:

@@ -1,6 +1,7 @@
 """Loads a checkpoint into transformers' own modules."""
 
 import contextlib
+from functools import partial
 
 import torch
 import transformers
@@ -25,7 +26,10 @@ def load_pretrained(spec: ModelSpec, architecture: str, device: Device) -> Netwo
     model = _model(spec, architecture, device)
     info = device.info(_context_length(model), model.config.get_text_config().vocab_size)
     if spec.kind == "encoder":
-        return (CrossEncoder if spec.scores else Encoder)(model, info, device)
+        padding = getattr(model.config, "pad_token_id", None) or 0
+        if spec.scores:
+            return CrossEncoder(model, padding, info, device)
+        return Encoder(partial(_hidden_states, model), padding, info, device)
     if device.graphs and _groups_on_device(device) and not getattr(model, "is_quantized", False):
         # transformers' own choice reckons with the cost of launches, which a graph does not have.
         with contextlib.suppress(ValueError):  # It has no experts that can be grouped.
@@ -37,6 +41,11 @@ def load_pretrained(spec: ModelSpec, architecture: str, device: Device) -> Netwo
     except Unsupported as reason:
         network = Plain(model, info, device, str(reason))
     return with_vision(network, model, native, spec.folder, device) if sees else network
+
+
+def _hidden_states(model: Pretrained, tokens: torch.Tensor, present: torch.Tensor) -> torch.Tensor:
+    hidden: torch.Tensor = model(input_ids=tokens, attention_mask=present).last_hidden_state
+    return hidden
 
 
 def _model(spec: ModelSpec, architecture: str, device: Device) -> Pretrained:
