@@ -1,7 +1,6 @@
 """Loads a checkpoint. Only safetensors are read, and no code that comes with it is run."""
 
 import contextlib
-import functools
 import gc
 import json
 from collections.abc import Callable
@@ -46,14 +45,12 @@ def load_checkpoint(spec: ModelSpec, device: Device) -> Network:
     return _pretrained_loader()(spec, config["model_type"], device)
 
 
-@functools.cache
 def _pretrained_loader() -> Callable[[ModelSpec, str, Device], Network]:
-    """Importing transformers takes seconds, which a fused model is spared. A third of them would
-    go to garbage collections, and each of those stops the other models' steps."""
+    """Importing transformers takes seconds, which a fused model is spared. Garbage collections
+    would add to them, and each of those stops the other models' steps."""
     gc.disable()
     try:
         from .pretrained import load_pretrained
     finally:
-        gc.freeze()
         gc.enable()
     return load_pretrained

@@ -11,12 +11,12 @@ from ...jobs import ModelInfo
 from ...scheduler import S, TokenChunk
 from ...tasks import Reading
 from .decoder import Pretrained
-from .encoder import Encoder
+from .encoder import PaddedBatches
 
 
-class CrossEncoder(Encoder):
+class CrossEncoder(PaddedBatches):
     def __init__(self, model: Pretrained, padding: int, info: ModelInfo, device: Device) -> None:
-        super().__init__(lambda **inputs: model(**inputs).logits, padding, info, device)
+        super().__init__(padding, info, device)
         self._model = model
 
     def _read(self, chunks: list[TokenChunk[S]]) -> torch.Tensor:
@@ -30,7 +30,9 @@ class CrossEncoder(Encoder):
             inputs["token_type_ids"] = types = np.zeros_like(tokens)
             for row, chunk in zip(types, chunks, strict=True):
                 row[: chunk.size] = cast(Reading, chunk.sequence).job.token_types or 0
-        scores = self._forward(**{name: upload(array, device) for name, array in inputs.items()})
+        scores: torch.Tensor = self._model(
+            **{name: upload(array, device) for name, array in inputs.items()}
+        ).logits
         return scores.index_select(0, upload(np.nonzero(present)[0], device))
 
     def describe(self) -> str:

@@ -1,5 +1,6 @@
 """A bidirectional model, such as BERT. It reads whole texts, many at once, and caches nothing."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import numpy as np
@@ -12,14 +13,14 @@ from ...pages import pages_for
 from ...scheduler import Budget, S, TokenChunk
 from ..network import Outputs
 
-Forward = Callable[..., torch.Tensor]
+Forward = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """Takes a batch of tokens, and which of them are no padding."""
 
 
-class Encoder:
-    def __init__(self, forward: Forward, padding: int, info: ModelInfo, device: Device) -> None:
+class PaddedBatches(ABC):
+    def __init__(self, padding: int, info: ModelInfo, device: Device) -> None:
         self.info = info
-        self._forward, self._padding = forward, padding
+        self._padding = padding
         self._device = device
 
     def allocate(self, cache_size: int) -> Budget:
@@ -46,6 +47,15 @@ class Encoder:
         tokens = np.full(present.shape, self._padding)
         tokens[present] = np.concatenate([chunk.tokens for chunk in chunks])
         return tokens, present
+
+    @abstractmethod
+    def _read(self, chunks: list[TokenChunk[S]]) -> torch.Tensor: ...
+
+
+class Encoder(PaddedBatches):
+    def __init__(self, forward: Forward, padding: int, info: ModelInfo, device: Device) -> None:
+        super().__init__(padding, info, device)
+        self._forward = forward
 
     def _read(self, chunks: list[TokenChunk[S]]) -> torch.Tensor:
         device = self._device.place
