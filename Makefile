@@ -1,8 +1,9 @@
 PYTHON ?= python3
+GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-services lint
+.PHONY: demo gpu-bundle test test-services lint
 
 demo: .venv/host.installed
 	$(BIN)/python skills/demo.py
@@ -16,6 +17,10 @@ test: lint
 # compiles llama.cpp, for some minutes.
 test-services: .venv/dev.installed .venv/gguf.installed
 	$(BIN)/pytest -m services
+
+# GPU_PYTHON is the version of Python on the machine that will run it.
+gpu-bundle: .venv/dev.installed
+	$(BIN)/python -m benchmarks.gpu_bundle --python $(GPU_PYTHON)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -3,11 +3,14 @@
 pharia-host index add examples/island skills/documents
 """
 
+import re
+
 from pydantic import BaseModel, Field
 
 from pharia_skill import ChatParams, Csi, IndexPath, Message, Quote, skill
 
 INDEX = IndexPath("examples", "island", "default")
+INSTRUCTIONS = "Answer in one sentence, using only the text that you are given."
 # Below this score a passage is about something else, and would only invite a guess.
 MIN_SCORE = 0.15
 
@@ -17,7 +20,7 @@ class Input(BaseModel):
 
 
 class Evidence(BaseModel):
-    sentence: Quote
+    answer: Quote
 
 
 class Citation(BaseModel):
@@ -38,20 +41,23 @@ def ask(csi: Csi, input: Input) -> Output:
     if not hits:
         return Output(answer=None, sources=[])
     passages = [hit.content for hit in hits]
-    messages = [
-        Message.system("Answer in one sentence, using only the text that you are given."),
-        Message.user("\n\n".join([*passages, f"Question: {input.question}"])),
-    ]
+    question = Message.user("\n\n".join([*passages, f"Question: {input.question}"]))
     params = ChatParams(max_tokens=96, temperature=0)
-    reply = csi.chat("default", messages, params).message
-    messages += [reply, Message.user("Copy the sentence of the text that says so.")]
+    reply = csi.chat("default", [Message.system(INSTRUCTIONS), question], params).message
     # A `Quote` can only be copied from `source`, so the model cannot make a citation up.
     quote = csi.extract(
-        "default", messages, Evidence, params, source=passages, on_limit="close"
-    ).sentence
-    names = [hit.document_path.name for hit in hits]
+        "default", [question], Evidence, params, source=passages, on_limit="close"
+    ).answer
+    cited = hits[quote.source or 0]
+    sentence = sentence_around(cited.content, quote.start or 0, quote.end or 0)
     return Output(
         answer=(reply.content or "").strip(),
-        sources=list(dict.fromkeys(names)),
-        citations=[Citation(document=names[quote.source or 0], quote=quote)],
+        sources=list(dict.fromkeys(hit.document_path.name for hit in hits)),
+        citations=[Citation(document=cited.document_path.name, quote=sentence)],
     )
+
+
+def sentence_around(text: str, start: int, end: int) -> str:
+    breaks = [0, *(gap.end() for gap in re.finditer(r"[.!?]\s+|\n\n", text)), len(text)]
+    first = max(place for place in breaks if place <= start)
+    return text[first : min(place for place in breaks if place >= end)].strip()

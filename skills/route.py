@@ -15,6 +15,13 @@ class Team(StrEnum):
     SOFTWARE = "software"
 
 
+DUTIES = {
+    Team.BILLING: "charges and invoices",
+    Team.SHIPPING: "parcels and delivery",
+    Team.SOFTWARE: "bugs and crashes",
+}
+
+
 class Ticket(BaseModel):
     text: str = Field(min_length=1, examples=["The app crashes when I open the settings."])
 
@@ -32,7 +39,7 @@ def route(csi: Csi, input: Ticket) -> Routing:
         "default",
         input.text,
         {
-            "team": Choice("Which team should handle this message?", Team),
+            "team": Choice("Which team should handle this message?", DUTIES),
             "urgency": Score("How urgent is it?", ["It can wait", "It is an emergency"]),
         },
     )

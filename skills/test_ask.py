@@ -13,15 +13,16 @@ def hit(name, text):
     return SearchResult(path, text, 0.8, Cursor(0, 0), Cursor(0, len(text) - 1))
 
 
-def test_the_model_is_shown_the_passages_and_its_quote_names_a_document():
-    hits = [hit("birds.txt", "Puffins nest here."), hit("year.txt", "They leave in August.")]
-    csi = ScriptedCsi("In August.", '{"sentence": "leave in August"}', hits=hits)
+def test_the_model_is_shown_the_passages_and_the_sentence_of_its_quote_is_cited():
+    year = "They come in April. They leave in August. Winter is quiet."
+    hits = [hit("birds.txt", "Puffins nest here."), hit("year.txt", year)]
+    csi = ScriptedCsi("In August.", '{"answer": "in August"}', hits=hits)
     assert ask(csi, Input(question="When do the puffins leave?")) == Output(
         answer="In August.",
         sources=["birds.txt", "year.txt"],
-        citations=[Citation(document="year.txt", quote="leave in August")],
+        citations=[Citation(document="year.txt", quote="They leave in August.")],
     )
-    assert "Puffins nest here.\n\nThey leave in August." in csi.requests[-1].messages[1].content
+    assert f"Puffins nest here.\n\n{year}" in csi.requests[1].messages[-1].content
 
 
 def test_a_real_model_answers_from_the_documents_or_not_at_all(host_csi, host_settings):

@@ -8,16 +8,15 @@ from contextlib import suppress
 
 import pytest
 
-from pharia_host.chat.remote.gbnf import grammar_to_gbnf, regex_to_gbnf
-from pharia_host.constraints.ebnf.compiler import Ebnf
-from pharia_host.constraints.matching import GrammarError
-from pharia_host.constraints.regex.compiler import WholeRegex
-from pharia_host.constraints.regex.patterns import Pattern
+from pharia_host.constraints.ebnf import Ebnf
+from pharia_host.constraints.lark import GrammarError
+from pharia_host.constraints.regex import Pattern, WholeRegex
 from pharia_host.formats import parse_reply
 from pharia_host.formats.named import NAMED
+from pharia_host.inference.remote.schemas import grammar_to_gbnf, regex_to_gbnf
 from pharia_host.sandbox.native import sharing
 from pharia_skill import Tool
-from pharia_skill.registry.component import NotASkill, read_component
+from pharia_skill.registry.artifact import NotASkill, read_component
 from tests.support.small_skills import answering
 
 REGEXES = [

@@ -1,20 +1,32 @@
 """Failures whose message is meant for the caller. `status` is their HTTP meaning."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-try:
-    from pharia_skill.csi import CsiError as CsiError
-except ModuleNotFoundError:
-    # `pharia-host check` also runs on machines that have torch, but not the SDK's pydantic.
-    CsiError = type("CsiError", (Exception,), {})  # type: ignore[assignment, misc]
+from pharia_skill.csi import CsiError
 
-ErrorKind = Literal["input", "skill", "transient", "host"]
-"""Where the fault lies. Only after a `transient` one may the same request succeed later."""
+ErrorKind = Literal["input", "skill", "transient", "acted", "host"]
+"""Where the fault lies. Only after a `transient` one may the same request be sent again. If the
+call has acted, such a fault is of the kind `acted`."""
 
 
 class HostError(CsiError):
     status: int = 500
     kind: ErrorKind = "host"
+    chosen_status = False
+    """Whether a skill has chosen `status`, which then stands."""
+    public = False
+    """Whether the message quotes none of a skill's data, so that the skill's caller may read it."""
+    summary: str | None = None
+    """If the message is for admins only, what others are told."""
+    traceback = ""
+    """Of the skill that failed. It is for admins only."""
+    acted = False
+    """Whether the call that failed had begun to act."""
+
+    def reworded(self, message: str) -> Self:
+        error = type(self).__new__(type(self), message)
+        error.__dict__ |= self.__dict__ | {"summary": None}
+        return error
 
     def __reduce__(self) -> tuple[Any, ...]:
         """So that one can come back from a worker, whatever arguments its class takes."""
@@ -33,12 +45,19 @@ class InvalidRequest(_CallersFault):
     status = 400
 
 
+class PromptTooLong(InvalidRequest):
+    """It does not fit the model's context, so asking again cannot help."""
+
+    public = True
+
+
 class Unauthorized(_CallersFault):
     status = 401
 
 
 class Forbidden(_CallersFault):
     status = 403
+    public = True
 
 
 class NotFound(_CallersFault):
@@ -51,6 +70,7 @@ class Conflict(_CallersFault):
 
 class TooLarge(_CallersFault):
     status = 413
+    public = True
 
 
 class Unsatisfied(_CallersFault):
@@ -68,6 +88,8 @@ class Unavailable(HostError):
 
 class Overloaded(Unavailable):
     """Too much is running. The same request may succeed in a moment."""
+
+    public = True
 
 
 class ShuttingDown(Overloaded):

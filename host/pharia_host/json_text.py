@@ -6,9 +6,7 @@ from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
-from pydantic_core import from_json
-
-from pharia_skill.csi.wire import dumps
+from pharia_skill.csi.numerals import dumps, loads
 
 from .caller import Caller
 from .config.limits import Limits
@@ -87,10 +85,11 @@ def discard(value: Any) -> None:
 
 
 def parse_json(text: bytes, limits: Limits, what: str) -> Any:
-    """Refuses NaN, lone surrogates and deep nesting. `what` names the text in the error."""
+    """Numbers keep their digits. It refuses NaN, lone surrogates and deep nesting, in an error
+    that names the text as `what`."""
     too_deep = f"{what} is nested deeper than {limits.describe('json_nesting')}."
     try:
-        value = from_json(text.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        value = loads(text.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         if "recursion limit" in str(error):
             raise InvalidRequest(too_deep) from None

@@ -10,10 +10,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from .csi.csi import Csi
-from .definition import HANDLER_NAMES, Definition, Kind
+from .definition import HANDLER_NAMES, Definition, Kind, SignatureError, define
 from .guest.handlers import MessageStream, SkillHandler
 from .message_stream.writer import MessageWriter, Payload
-from .signatures import SignatureError, define
 
 Input = TypeVar("Input", bound=BaseModel)
 Output = TypeVar("Output", bound=BaseModel)

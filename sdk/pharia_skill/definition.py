@@ -1,16 +1,19 @@
-"""What a decorator learns about a skill, and how such a skill is run on JSON."""
+"""A skill's definition: the rules for its signature, and how it is run on JSON."""
 
 import functools
 import inspect
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ForwardRef, Literal, get_args
 
 from pydantic import BaseModel, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
 
 from .csi.csi import Csi
 from .csi.errors import CsiError, describe
+from .csi.functions import signature_of
+from .csi.numerals import exact
 from .csi.skills import SkillError
 
 Kind = Literal["function", "message_stream"]
@@ -22,6 +25,12 @@ STATUS_LINE = "Skill-Status: "
 """Begins the traceback of a `SkillError`, since the failures of our WIT package have no status."""
 
 _LONGEST_MESSAGE = 4000
+_EMPTY = inspect.Signature.empty
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_SHAPES: dict[Kind, tuple[int, str]] = {
+    "function": (2, "(csi: Csi, input: Input) -> Output"),
+    "message_stream": (3, "(csi: Csi, writer: MessageWriter[None], input: Input) -> None"),
+}
 
 
 class Failure(Exception):
@@ -74,7 +83,7 @@ class Definition:
         """JSON in, JSON out. A stream takes its writer and returns no text. Raises `Failure`."""
         parsed = None
         try:
-            parsed = self.input.model_validate_json(input)
+            parsed = self.input.model_validate_json(exact(input, self.input))
             result = self.function(csi, *writer, parsed)
             return self._dump(result) if self.kind == "function" else ""
         except BaseException as error:
@@ -98,4 +107,85 @@ class Definition:
 def _written_schema(model: type[BaseModel]) -> dict[str, Any]:
     """The schema of what `model_dump_json` writes, which may differ from what the model reads."""
     by_alias = model.model_config.get("serialize_by_alias", False)
-    return model.model_json_schema(by_alias=by_alias, mode="serialization")
+    return model.model_json_schema(by_alias, mode="serialization", schema_generator=_WrittenSchema)
+
+
+class _WrittenSchema(GenerateJsonSchema):
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        # Or nobody could tell an amount, in which 3.10 is 3.1, from a text such as a version.
+        return super().decimal_schema(schema) | {"format": "decimal"}
+
+
+class SignatureError(AssertionError):
+    """A decorated function cannot be a skill. Upstream raises `AssertionError` for this."""
+
+
+def define(kind: Kind, function: Callable[..., Any], scope: Mapping[str, Any]) -> Definition:
+    """Check `function`. String annotations are looked up in `scope`, then in its module."""
+    plain = inspect.unwrap(function) if callable(function) else function
+    if not inspect.isfunction(plain):
+        raise SignatureError(
+            f"A skill must be a function, not {function!r}. "
+            "Put the decorator, without brackets, directly above a `def`."
+        )
+    name = plain.__name__
+    count, shape = _SHAPES[kind]
+
+    def refusal(problem: str) -> SignatureError:
+        return SignatureError(f"The skill '{name}' {problem}. Write: def {name}{shape}")
+
+    def resolve(annotation: Any) -> Any:
+        # Twice, for a quoted annotation in a module that postpones them all.
+        for _ in range(2):
+            if isinstance(annotation, ForwardRef):
+                annotation = annotation.__forward_arg__
+            if isinstance(annotation, str):
+                annotation = eval(annotation, plain.__globals__, scope)
+        return annotation
+
+    def annotated(role: str, annotation: Any) -> Any:
+        try:
+            return resolve(annotation)
+        except (NameError, AttributeError) as error:
+            raise SignatureError(
+                f"The {role} type of the skill '{name}' cannot be found: {error}. "
+                "Define or import it above the skill, outside `if TYPE_CHECKING`."
+            ) from None
+
+    def model(role: str, annotation: Any) -> type[BaseModel]:
+        if annotation is _EMPTY:
+            raise refusal(f"needs a pydantic model as its {role} type, and has no annotation")
+        if found := _model(annotation := annotated(role, annotation)):
+            return found
+        shown = inspect.formatannotation(annotation)
+        raise SignatureError(
+            f"The {role} type of the skill '{name}' must be a pydantic model, not {shown}. "
+            f"Use a subclass of BaseModel, or RootModel[{shown}] for a bare value."
+        )
+
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        raise refusal("cannot be async, since a component has no event loop")
+    if inspect.isgeneratorfunction(function):
+        raise refusal("cannot yield: a @message_stream skill sends its pieces to the writer")
+    signature = signature_of(function)
+    parameters = list(signature.parameters.values())
+    if len(parameters) != count or any(p.kind not in _POSITIONAL for p in parameters):
+        has = ", ".join(str(p.replace(annotation=_EMPTY, default=_EMPTY)) for p in parameters)
+        raise refusal(f"must take exactly {count} positional parameters, and takes ({has})")
+
+    input = model("input", parameters[-1].annotation)
+    if kind == "function":
+        return Definition(kind, function, input, model("return", signature.return_annotation))
+    if annotated("return", signature.return_annotation) not in (_EMPTY, None, type(None)):
+        raise refusal("must return None: pass a result to writer.end_message")
+    try:
+        (payload,) = get_args(resolve(parameters[1].annotation))
+        return Definition(kind, function, input, _model(resolve(payload)))
+    except (NameError, AttributeError, ValueError):
+        # The payload's type only adds to the metadata.
+        return Definition(kind, function, input, None)
+
+
+def _model(annotation: Any) -> type[BaseModel] | None:
+    is_model = isinstance(annotation, type) and issubclass(annotation, BaseModel)
+    return annotation if is_model and annotation is not BaseModel else None

@@ -1,11 +1,13 @@
 """Files that several processes share: where they are, and how they are written and pruned."""
 
 import os
+import re
 import shutil
+import sys
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,6 +15,8 @@ PARTIAL = ".partial"
 """Ends the name of a file or a folder that is still being written."""
 
 _ABANDONED_SECONDS = 3600
+# Folders of the user's are swept too, so only names that we make are touched.
+_STAGED = re.compile(rf"\.[0-9a-f]{{32}}\{PARTIAL}")
 
 
 def cache_dir() -> Path:
@@ -26,14 +30,16 @@ def data_dir() -> Path:
 @contextmanager
 def atomic_write(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` when the block ends well, and otherwise vanishes."""
-    staged = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
-    try:
-        with open(staged, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+    with _staged(path.parent, lambda new: new.touch(mode, exist_ok=False)) as staged:
+        with staged.open("wb") as file:
             yield file
         # Replace, never rewrite: a host may be reading the old file, or have it mapped.
         staged.replace(path)
-    finally:
-        _remove(staged)
+
+
+def scratch_folder(parent: Path) -> AbstractContextManager[Path]:
+    """A hidden folder that vanishes when the block ends, or after a kill with the next writer."""
+    return _staged(parent, lambda new: new.mkdir(0o700))
 
 
 @contextmanager
@@ -73,10 +79,57 @@ def prune(
 
 
 def remove_abandoned(folder: Path) -> None:
-    """Remove what writers that were killed have left."""
+    """In a folder of our own, remove all that writers which were killed have left."""
+    remove_partial(folder)
     for path, status in (_statuses(folder, f"*{PARTIAL}") | _statuses(folder, "*.lock")).items():
         if time.time() - status.st_mtime > _ABANDONED_SECONDS:
             _remove(path)
+
+
+def remove_partial(folder: Path) -> None:
+    """Remove the partial copies whose writers have died, as their locks show."""
+    for path in folder.glob(f".*{PARTIAL}"):
+        if _STAGED.fullmatch(path.name):
+            with suppress(OSError), _claimed(path) as free:
+                if free:
+                    _remove(path)
+
+
+@contextmanager
+def _staged(folder: Path, create: Callable[[Path], None]) -> Iterator[Path]:
+    remove_partial(folder)
+    while True:
+        create(path := folder / f".{uuid.uuid4().hex}{PARTIAL}")
+        with ExitStack() as stack:
+            stack.callback(_remove, path)
+            try:
+                # Another writer's sweep may come between the making and the lock.
+                if stack.enter_context(_claimed(path)) is False or not path.exists():
+                    continue
+            except FileNotFoundError:
+                continue
+            yield path
+            return
+
+
+@contextmanager
+def _claimed(path: Path) -> Iterator[bool | None]:
+    """Whether we got the lock on `path`, or `None` where there are no locks."""
+    if sys.platform == "win32":
+        yield None
+        return
+    import fcntl
+
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            got: bool | None = True
+        except OSError as error:
+            got = False if isinstance(error, BlockingIOError) else None
+        yield got
+    finally:
+        os.close(descriptor)
 
 
 def _folder(variable: str, xdg_variable: str, below_home: str) -> Path:

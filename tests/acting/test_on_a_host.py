@@ -1,68 +1,34 @@
 """Skills that act, in the sandbox of a real host: as a draft, as a component, and from outside."""
 
 import json
-import shutil
 import subprocess
+import threading
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
-from pathlib import Path
+from contextlib import closing, nullcontext
+from http.client import HTTPConnection
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from pharia_host.calls.access import Grants
 from pharia_host.calls.call import Call
-from pharia_host.calls.grants import Grants
 from pharia_host.config.settings import Settings
-from pharia_host.csi.bridge import BlockingCsi
-from pharia_host.csi.host import HostCsi
+from pharia_host.csi.host import BlockingCsi, HostCsi
+from pharia_host.store.tables import StoreTables
 from pharia_host.testing.embedded import EmbeddedHost
 from pharia_skill import CsiError, SkillError
 from pharia_skill.testing import DevCsi
+from tests.acting.conftest import ADMIN, APP, AS_ADMIN, AS_BOB, SKILLS
 from tests.acting.skills.doer import Input, doer
-from tests.support.components import component
-from tests.support.hosts import NO_MODEL, PHARIA_HOST, eventually, running_host
-from tests.support.shop import KEY, running_shop
+from tests.support.hosts import PHARIA_HOST, eventually
+from tests.support.model_servers import Plain, call, ending, says
+from tests.support.shop import KEY
 
-SKILLS = Path(__file__).with_name("skills")
-ADMIN, APP = "the-admins-secret-token", "the-apps-secret-token"
-CONFIG = f"""{NO_MODEL}
-[access.tokens]
-operator = {{ secret = "{ADMIN}", admin = true }}
-app = {{ secret = "{APP}", namespaces = ["local", "other"], allow = ["skills"] }}
-
-[limits]
-running-calls = 2
-skill-depth = 3
-
-[namespaces.other]
-directory = "{SKILLS}"
-
-[namespaces.local.http.shop]
-url = "${{SHOP_URL}}"
-headers = {{ X-Api-Key = "${{SHOP_KEY}}" }}
-"""
 both_forms = pytest.mark.parametrize("skill", ["doer", "built"])
-
-
-@pytest.fixture(scope="module")
-def shop():
-    with running_shop() as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def acting(tmp_path_factory, shop):
-    folder = tmp_path_factory.mktemp("acting")
-    shutil.copytree(SKILLS, folder / "skills")
-    shutil.copy(component(SKILLS / "doer.py"), folder / "skills" / "built.wasm")
-    env = {"SHOP_URL": shop.url, "SHOP_KEY": KEY, "LOG_LEVEL": "debug"}
-    with running_host(folder, config=CONFIG, env=env) as host:
-        host.http.headers["Authorization"] = f"Bearer {APP}"
-        yield host
-    assert KEY not in host.log() + host.output()
 
 
 def value(host, skill, **input):
@@ -107,9 +73,156 @@ def test_a_namespace_has_only_its_own(acting):
     ],
 )
 def test_an_error_says_where_the_fault_lies(acting, skill, input, status, kind, text):
-    response = acting.run(skill, input)
+    response = acting.run(skill, input, headers=AS_ADMIN)
     assert (response.status_code, response.headers["X-Error-Kind"]) == (status, kind)
     assert response.text.startswith(text)
+    assert "X-Acted" not in response.headers
+
+
+def over_mcp(host, input, **headers):
+    params = {"name": "built", "arguments": input}
+    body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+    headers |= {"Accept": "application/json"}
+    return host.http.post("/mcp", json=body, headers=headers).json()["result"]
+
+
+@pytest.mark.parametrize(
+    ("input", "type", "text"),
+    [
+        ({"do": "raise", "text": "Ann owes 5"}, "ValueError", "Ann owes 5"),
+        (nested({"do": "raise", "text": "Ann owes 5"}), "CsiError", "Ann owes 5"),
+        (nested({}), "CsiError", "Field required"),
+        ({"do": "fail", "text": "/orders/8"}, "CsiError", "No such thing"),
+    ],
+)
+def test_only_an_admin_reads_an_exceptions_text_on_any_route(acting, input, type, text):
+    def told(**headers):
+        return [
+            acting.run("built", input, headers=headers).text,
+            acting.events("doer", input, "debug", headers=headers)[-1][1]["message"],
+            over_mcp(acting, input, **headers)["content"][0]["text"],
+        ]
+
+    id = uuid.uuid4().hex
+    assert set(told(**{"X-Request-Id": id})) == {
+        f"{type} (the host's log has more on request {id})."
+    }
+    assert all(text in message for message in told(**AS_ADMIN))
+    assert any(text in r["message"] for r in acting.records() if r.get("request_id") == id)
+
+
+def test_a_namespace_reads_only_the_documents_of_its_name_and_any_caller_is_told_why(acting):
+    for input in ({"do": "search", "text": "other"}, nested({"do": "search", "text": "other"})):
+        refusal = acting.run("built", input).text
+        assert "(granted: local)" in refusal
+        assert "`document-namespaces` in [namespaces.local]" in refusal
+
+
+def test_a_token_has_no_tools_unless_it_asks(acting):
+    body = {"namespace": "local", "requests": []}
+    refusal = acting.http.post("/csi/v1/invoke_tool", json=body, headers=AS_BOB)
+    assert refusal.status_code == 403
+    assert 'add "tools" to `allow` in [access.tokens.bob]' in refusal.text
+
+
+DROP = {"do": "get", "text": "/drop"}
+POST_THEN_DROP = {"do": "post", "text": "/refunds", "inner": DROP}
+
+
+@pytest.mark.parametrize(
+    "input",
+    [POST_THEN_DROP, nested(POST_THEN_DROP), {"do": "meet", "text": "once", "inner": DROP}],
+)
+def test_no_failure_invites_a_retry_once_the_call_has_acted(acting, input):
+    body = {"namespace": "local", "requests": [{"name": "doer", "input": input}]}
+    direct = acting.http.post("/csi/v1/call_skill", json=body, headers=AS_ADMIN)
+    for response in (acting.run("built", input), direct):
+        assert response.status_code == 424
+        assert (response.headers["X-Acted"], response.headers["X-Error-Kind"]) == ("true", "acted")
+    assert acting.events("built", input, "debug")[-1][1]["acted"] is True
+    assert over_mcp(acting, input)["_meta"]["acted"] is True
+
+
+def test_a_call_that_may_not_act_ends_before_it_does_and_cannot_catch_that(acting, shop):
+    shop.requests.clear()
+    headers = {"X-May-Act": "false"}
+    input = {"do": "catch", "text": "doer", "inner": POST_THEN_DROP}
+    assert (acting.run("built", input, headers=headers).status_code, shop.requests) == (428, [])
+    assert acting.run("built", {"do": "get", "text": "/orders/7"}, headers=headers).is_success
+
+
+def chat(history, approvals=None):
+    return {"do": "chat", "inner": {"history": history, "approvals": approvals or {}}}
+
+
+def test_a_prompt_that_is_too_long_invites_no_retry_even_from_a_called_skill(acting, model):
+    refusal = Plain(400, {"error": {"code": "context_length_exceeded", "message": "Too long."}})
+    messages = [{"role": "user", "content": "A long text."}]
+    for skill, input in (("built", chat(messages)), ("doer", nested(chat(messages)))):
+        model.script(refusal)
+        response = acting.run(skill, input)
+        assert (response.status_code, response.headers["X-Error-Kind"]) == (400, "input")
+        assert "Too long." not in response.text, "another server's words may quote the prompt"
+
+
+def waiting(host, model, shop):
+    """A conversation of the app's that waits for an approval, and the call's id."""
+    shop.requests.clear()
+    model.script([call("pay", "{}"), *ending("tool_calls")], says("Done."))
+    history = value(host, "built", **chat([{"role": "user", "content": "Pay."}]))
+    return history, history[-1]["tool_calls"][0]["id"]
+
+
+def test_an_approval_is_its_callers_alone_and_has_a_random_id(acting, model, shop):
+    shop.gate.set()
+    _, other = waiting(acting, model, shop)
+    history, id = waiting(acting, model, shop)
+    assert abs(int(id[1:]) - int(other[1:])) > 10**12
+
+    def bob(yes):
+        return acting.run("built", chat(history, {id: yes}), headers=AS_BOB)
+
+    assert (bob(True).status_code, bob(False).status_code, shop.requests) == (400, 200, [])
+    assert value(acting, "built", **chat(history, {id: True}))[-1]["content"] == "Through."
+    assert "Through." not in bob(True).text + bob(False).text
+    assert len(shop.requests) == 1
+
+
+@pytest.mark.parametrize("route", ["run", "debug", "nested", "mcp"])
+def test_an_approved_call_finishes_and_keeps_its_result_when_the_client_leaves(
+    acting, model, shop, route
+):
+    shop.gate.clear()
+    history, id = waiting(acting, model, shop)
+    body = approval = chat(history, {id: True})
+    path = f"/v1/skills/local/built/{'debug' if route == 'debug' else 'run'}"
+    if route == "nested":
+        body = nested(approval)
+    elif route == "mcp":
+        params = {"name": "built", "arguments": approval}
+        path, body = "/mcp", {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+    headers = {"Authorization": f"Bearer {APP}"}
+    headers |= {"Content-Type": "application/json", "Accept": "application/json"}
+    with closing(HTTPConnection(acting.url.removeprefix("http://"))) as client:
+        client.request("POST", path, json.dumps(body), headers)
+        eventually(lambda: shop.requests)
+    # The approval is sent again while its call still runs.
+    threading.Timer(0.5, shop.gate.set).start()
+    assert value(acting, "built", **approval)[-1]["content"] == "Through."
+    assert len(shop.requests) == 1
+
+
+def test_an_approval_that_release_0_1_stored_runs_once(acting, model, shop):
+    shop.gate.set()
+    history, _ = waiting(acting, model, shop)
+    history[-1]["tool_calls"][0]["id"] = "call_0"
+    with closing(StoreTables(Settings(data_dir=acting.data_dir))) as tables:
+        tables.write("local", "pharia/approval-1/call_0", '{"call":["pay",{}]}', 600, None)
+    for _ in range(2):
+        assert (
+            value(acting, "built", **chat(history, {"call_0": True}))[-1]["content"] == "Through."
+        )
+    assert len(shop.requests) == 1
 
 
 def test_a_stream_ends_with_the_skills_status(acting):
@@ -148,22 +261,22 @@ def test_a_caller_who_leaves_ends_the_called_skill_and_its_request(acting, shop)
 @both_forms
 @pytest.mark.parametrize("how", ["socket", "urlopen"])
 def test_a_socket_points_to_csi_http(acting, shop, skill, how):
-    assert "Use csi.http(" in acting.run(skill, {"do": how, "number": shop.server_port}).text
+    input = {"do": how, "number": shop.server_port}
+    assert "Use csi.http(" in acting.run(skill, input, headers=AS_ADMIN).text
 
 
 @pytest.mark.parametrize("module", ["httpx", "httpx2", "requests"])
 def test_an_http_library_points_to_csi_http(acting, module):
     source = f"import {module}\n{(SKILLS / 'doer.py').read_text()}"
     (acting.skills / f"with_{module}.py").write_text(source)
-    refusal = acting.run(f"with_{module}", {"do": "caller"}).text
+    refusal = acting.run(f"with_{module}", {"do": "caller"}, headers=AS_ADMIN).text
     assert f"line 1: A skill has no network of its own, so it cannot use '{module}'" in refusal
     assert "Use csi.http(" in refusal
 
 
 def test_the_playground_is_told_of_each_request_of_the_called_skill_too(acting):
-    headers = {"Authorization": f"Bearer {ADMIN}"}
     inner = {"do": "meet", "text": "k", "inner": {"do": "get", "text": "/orders/8"}}
-    events = acting.events("built", inner, "debug", headers=headers)
+    events = acting.events("built", inner, "debug", headers=AS_ADMIN)
     assert [(e["function"], e["subject"], e.get("status")) for n, e in events if n == "csi"] == [
         *(("store", f"{action} k", None) for action in ("begin", "commit", "get")),
         ("http", "shop GET /orders/8", 404),
@@ -172,10 +285,7 @@ def test_the_playground_is_told_of_each_request_of_the_called_skill_too(acting):
 
 
 def test_a_call_over_mcp_has_its_caller(acting):
-    params = {"name": "built", "arguments": {"do": "caller"}}
-    body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
-    reply = acting.http.post("/mcp", json=body, headers={"Accept": "application/json"}).json()
-    assert reply["result"]["structuredContent"] == {"value": "app"}
+    assert over_mcp(acting, {"do": "caller"})["structuredContent"] == {"value": "app"}
 
 
 def acts_from_outside(csi, caller):

@@ -2,14 +2,13 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from pharia_host.config.settings import Settings
 from pharia_host.testing.embedded import EmbeddedHost
-from pharia_skill import SkillError
 from skills.support import Reply, Turn
 from tests.support.model_servers import call, ending, model_server, says
 from tests.support.postgres import running_postgres
@@ -17,7 +16,7 @@ from tests.support.shop import KEY, running_shop
 
 
 def calls(tool):
-    return [call(tool, '{"number": 7}'), *ending("tool_calls")]
+    return [call(tool, '{"number": "7"}'), *ending("tool_calls")]
 
 
 @pytest.mark.parametrize("store", ["sqlite", pytest.param("postgres", marks=pytest.mark.services)])
@@ -44,17 +43,15 @@ def test_a_refund_that_is_approved_many_times_on_both_replicas_is_made_once(stor
         )
         assert turn(0, message="What is in order 7?") == Reply(text="A teapot.", pending=[])
         (pending,) = turn(1, message="Refund it.").pending
-        assert (pending.name, pending.arguments) == ("refund_order", {"number": 7})
+        assert (pending.name, pending.arguments) == ("refund_order", {"number": "7"})
         assert "Teekännchen" in str(model.requests[-1]["messages"])
-        assert [request.target for request in shop.requests] == ["/api/orders/7"]
+        assert [request.target for request in shop.requests] == ["/api/orders/7"] * 2
 
         def approve(replica):
-            # One that comes after the conversation was saved finds nothing waiting.
-            with suppress(SkillError):
-                return turn(replica, approvals={pending.id: True}).text
+            return turn(replica, approvals={pending.id: True}).text
 
         with ThreadPoolExecutor(8) as threads:
-            assert set(threads.map(approve, [0, 1] * 4)) - {None} == {"Done."}
-        (refund,) = shop.requests[1:]
+            assert set(threads.map(approve, [0, 1] * 4)) == {"Done."}
+        (refund,) = shop.requests[2:]
         assert (refund.method, refund.target) == ("POST", "/api/refunds")
         assert (json.loads(refund.body), refund.headers["X-Api-Key"]) == ({"order": 7}, KEY)

@@ -30,6 +30,7 @@ SECRETS = {name: f"the-secret-token-of-{name}" for name in MORE_TOKENS}
 _MORE = "\n".join(
     f'tokens.{n} = {{ secret = "{s}", {MORE_TOKENS[n]} }}' for n, s in SECRETS.items()
 )
+EVERY_USE = ["skills", "tools", "models", "documents"]
 APP = "https://app.example"
 
 GUARDED = f"""
@@ -41,7 +42,7 @@ secret = "{SMOLLM}"
 
 [access]
 cors-origins = ["{APP}"]
-tokens.operator = {{ secret = "{ADMIN}", admin = true }}
+tokens.operator = {{ secret = "{ADMIN}", admin = true, allow = {EVERY_USE} }}
 tokens.team = {{ secret = "{TEAM}", namespaces = ["team"] }}
 {_MORE}
 

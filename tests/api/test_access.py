@@ -131,6 +131,10 @@ def test_tokens_stay_out_of_the_log(guarded, team):
         ({"Host": "localhost:1", "Origin": "http://localhost:2"}, 403),
         ({"Host": "localhost:1", "Origin": "http://localhost:1"}, 200),
         ({"Host": "[::1]:8081"}, 200),
+        ({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "object"}, 403),
+        ({"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "image"}, 403),
+        ({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}, 200),
+        ({"Sec-Fetch-Site": "same-origin", "Sec-Fetch-Dest": "object"}, 200),
     ],
 )
 def test_on_loopback_a_foreign_host_or_origin_is_refused(host, headers, status):

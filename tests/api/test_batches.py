@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from pharia_host.api.batches import MOST_UNSENT, send_in_batches
+from pharia_host.api.transport import MOST_UNSENT, send_in_batches
 
 pytestmark = pytest.mark.anyio
 

@@ -128,6 +128,7 @@ def test_character_offsets_are_given_only_when_asked_for(host):
     ("function", "body", "status"),
     [
         ("chat", [HELLO, {**HELLO, "model": "llama"}], 500),
+        ("chat", [{**HELLO, "messages": [{"role": "user", "content": "word " * 10_000}]}], 400),
         ("chat", HELLO, 422),
         ("chat_stream", [HELLO], 422),
         ("list_tools", {}, 422),

@@ -2,10 +2,12 @@ from contextlib import asynccontextmanager
 
 import httpx2
 import pytest
+import wasmtime
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
 from tests.api.conftest import TEAM, bearer
+from tests.sandbox.guests import local_skill
 
 pytestmark = pytest.mark.anyio
 
@@ -72,3 +74,14 @@ async def test_a_token_sees_and_calls_only_its_own_skills(guarded):
         assert list(await tools(client)) == ["team__act"]
         assert not (await client.call_tool("team__act", {"do": "echo"})).is_error
         assert (await client.call_tool("act", {"do": "echo"})).is_error
+
+
+def test_a_number_reaches_the_skill_with_all_its_digits(served):
+    (served.skills / "echo.wasm").write_bytes(wasmtime.wat2wasm(local_skill()))
+    arguments = '{"total":12345678901234567.89}'
+    params = f'{{"name": "echo", "arguments": {arguments}}}'
+    body = f'{{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {params}}}'
+    headers = dict.fromkeys(("Content-Type", "Accept"), "application/json")
+    result = served.http.post("/mcp", content=body, headers=headers).json()["result"]
+    (served.skills / "echo.wasm").unlink()
+    assert result["content"][0]["text"] == arguments

@@ -45,6 +45,13 @@ def test_a_failure_in_the_middle_of_a_stream_is_raised_by_the_client(client, ser
     assert ("".join(seen), failure.value.type) == ("Hi", "server_error")
 
 
+def test_a_prompt_that_is_too_long_has_the_code_that_clients_look_for(client, server):
+    server.script(Plain(413))
+    with pytest.raises(openai.BadRequestError) as failure:
+        client.chat.completions.create(**CHAT)
+    assert failure.value.code == "context_length_exceeded"
+
+
 def test_overload_tells_the_client_when_to_come_back(client, server):
     server.script(Plain(429))
     with pytest.raises(openai.InternalServerError) as failure:

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from pharia_host.telemetry.logs import TextFormatter
+from pharia_host.telemetry import TextFormatter
 from tests.api.conftest import add_skills
 from tests.support.hosts import SMOLLM, eventually, has_ended, running_host
 
@@ -40,9 +40,14 @@ def test_metrics_count_requests_calls_tokens_and_cache_hits(guarded):
 def test_a_trace_runs_from_the_callers_span_to_the_csi_call_and_holds_no_prompt(guarded, collector):
     trace, parent = "ab" * 16, "cd" * 8
     answer = guarded.run("team/act", CHAT, headers={"traceparent": f"00-{trace}-{parent}-01"})
-    eventually(lambda: len(collector.spans) == 3)
-    chat, skill, request = collector.spans
-    assert [span.name for span in collector.spans] == [
+
+    def spans():
+        # Once a test has installed a tracer here, the MCP client sends traces of its own.
+        return [span for span in collector.spans if span.trace_id.hex() == trace]
+
+    eventually(lambda: len(spans()) == 3)
+    chat, skill, request = spans()
+    assert [span.name for span in spans()] == [
         "chat default",
         "skill team/act",
         "POST /v1/skills/{namespace}/{name}/run",

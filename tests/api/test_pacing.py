@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from pharia_host.api.pacing import Paced
+from pharia_host.api.middleware import Paced
 
 
 @pytest.mark.anyio

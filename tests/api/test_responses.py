@@ -327,3 +327,27 @@ def test_an_unknown_route_under_v1_answers_in_the_error_shape(host, client):
     assert (wrong.status_code, wrong.headers["allow"]) == (405, "POST")
     assert wrong.json()["error"].keys() == {"message", "type", "param", "code"}
     assert host.http.get("/v1x").json() == {"detail": "Not Found"}
+
+
+def test_functions_in_namespaces_are_called_and_answered_under_their_own_names(scripted, server):
+    tools = [
+        {"type": "namespace", "name": "hall", "description": "Downstairs.", "tools": TOOLS},
+        {"type": "namespace", "name": "attic", "description": "Upstairs.", "tools": TOOLS[:1]},
+    ]
+    level = '{"level": 4}'
+    server.script([call("attic__dim", level), call("brighten", level, 1), *ending("tool_calls")])
+    with connect(scripted) as client:
+        whole = client.responses.create(**ASKED, tools=tools)
+        for response in (whole, streamed(scripted, tools=tools)[-1].response):
+            made = [(item.namespace, item.name) for item in response.output]
+            assert made == [("attic", "dim"), ("hall", "brighten")]
+        history = [{"role": "user", "content": "Hi"}, whole.output[0].to_dict()]
+        client.responses.create(model="default", input=history, tools=tools)
+    sent = server.requests[-1]
+    offered = {tool["function"]["name"]: tool["function"]["description"] for tool in sent["tools"]}
+    assert offered == {
+        "hall__dim": "Downstairs.",
+        "brighten": "Downstairs.",
+        "attic__dim": "Upstairs.",
+    }
+    assert sent["messages"][1]["tool_calls"][0]["function"]["name"] == "attic__dim"

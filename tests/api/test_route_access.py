@@ -18,7 +18,7 @@ TOKENS = {"admin": ADMIN, "team": TEAM, **SECRETS, "unknown": "not-a-token", "no
 ANYONE = set(TOKENS)
 TEAMS = {"admin", "team", "team-and-gone", "team-and-beta"}
 UNLIMITED = TEAMS | {"misspelled", "beta", "chat"}
-SKILLS, TOOLS, MODELS = TEAMS | {"skills"}, TEAMS | {"tools"}, TEAMS | {"models"}
+SKILLS, TOOLS, MODELS = TEAMS | {"skills"}, {"admin", "tools"}, TEAMS | {"models"}
 WRITERS = {"admin", "indexer"}
 READERS = TEAMS | WRITERS | {"documents"}
 DEFAULT_MODEL = MODELS | {"beta", "chat"}
@@ -93,6 +93,7 @@ def namespace_rows(namespace, skills, tools):
     ends += ["GET /openapi.json"]
     return [
         *(row(end.replace(" ", f" {SKILL}"), skills, {}, namespace=namespace) for end in ends),
+        row("GET /v1/versions/{namespace}", skills, namespace=namespace),
         row("DELETE /cached_skills/{namespace}/{name}", {"admin"}, namespace=namespace),
         row("GET /v1/tools/{namespace}", tools, namespace=namespace),
         row("GET /v1/mcp_servers/{namespace}", tools, namespace=namespace),
@@ -118,7 +119,7 @@ TABLE = [
     row("GET /v1/models/{name}", UNLIMITED | {"models"}),
     row("GET /v1/collections", UNLIMITED | READERS),
     *namespace_rows("team", SKILLS, TOOLS),
-    *namespace_rows("test-beta", BETA, BETA),
+    *namespace_rows("test-beta", BETA, {"admin"}),
     *namespace_rows("local", {"admin"}, {"admin"}),
     *namespace_rows("taem", {"admin"}, {"admin"}),
     *model_rows("default", DEFAULT_MODEL, MODELS),

@@ -48,6 +48,7 @@ def test_no_caller_sees_anothers_result_or_error(served):
         ("nowhere/act", {}, 400, "no namespace 'nowhere'"),
         ("act", {"text": "a"}, 400, "do"),
         ("talk", {"steps": []}, 400, "Call it at /v1/skills/local/talk/message-stream"),
+        ("act", {"do": "ask", "text": "word " * 10_000}, 400, "tokens"),
         ("act", {"do": "chat", "text": "llama"}, 503, "--model llama="),
     ],
 )

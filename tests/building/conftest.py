@@ -13,7 +13,7 @@ from pharia_host.calls.call import Call
 from pharia_host.calls.skill import STACK_SIZE, Context
 from pharia_host.config.limits import Limits
 from pharia_host.sandbox.drafts import Drafts
-from pharia_host.sandbox.host import Sandbox
+from pharia_host.sandbox.loader import Sandbox
 from pharia_skill.build import collection, discovery
 from pharia_skill.build.component import build
 from pharia_skill.disk import cache_dir

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from pharia_skill.build import BuildError
 from pharia_skill.build.cache import CHECKSUM, cached, digest
-from pharia_skill.build.errors import BuildError
 from pharia_skill.disk import locked
 
 

@@ -10,8 +10,12 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from pharia_host.cli import main as host_main
+from pharia_host.config.layers import load_settings
+from pharia_host.config.models import DEFAULT_MODEL
 from pharia_skill.cli import main
 from tests.building.samples import STREAM, function
+from tests.support.hosts import SMOLLM
 from tests.support.registries import Contents, Server
 
 CHECKOUT = Path(__file__).parents[2]
@@ -161,6 +165,27 @@ def test_each_new_skill_passes_its_test_and_loads(folder, draft):
         assert skill.skill.kind == skill_kind
     done = subprocess.run([sys.executable, "-m", "pytest", "-q"], capture_output=True, text=True)
     assert "4 passed" in done.stdout, done.stdout
+
+
+def test_a_new_project_passes_its_test_and_is_evaluated_as_it_is(folder, monkeypatch):
+    advice = cli("new my-tickets --project").stdout
+    monkeypatch.chdir(folder / "my-tickets")
+    monkeypatch.setenv("PHARIA_DATA_DIR", str(folder / "data"))
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q"], capture_output=True, text=True)
+    assert "1 passed" in done.stdout, done.stdout
+    settings = load_settings()
+    assert settings.models["default"].source == DEFAULT_MODEL
+    assert settings.namespaces["local"].directory.samefile(".")
+    (score,) = (shlex.split(row)[2:] for row in advice.splitlines() if "Score" in row)
+    result = CliRunner().invoke(host_main, [*score, "--model", f"default={SMOLLM}"])
+    assert result.exit_code == 0, result.output
+    assert "of 12" in result.output
+
+
+def test_a_new_project_replaces_no_config(write):
+    folder = write({"tickets/config.toml": "mine"})
+    assert "config.toml exists already" in cli("new tickets --project").stderr
+    assert [path.read_text() for path in (folder / "tickets").iterdir()] == ["mine"]
 
 
 @pytest.mark.parametrize(

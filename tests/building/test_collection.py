@@ -2,8 +2,7 @@ import sys
 
 import pytest
 
-from pharia_skill.build import collection, discovery
-from pharia_skill.build.errors import BuildError
+from pharia_skill.build import BuildError, collection, discovery
 from tests.building.samples import function
 
 

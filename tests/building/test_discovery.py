@@ -1,7 +1,6 @@
 import pytest
 
-from pharia_skill.build import discovery
-from pharia_skill.build.errors import BuildError
+from pharia_skill.build import BuildError, discovery
 from tests.building.samples import STREAM, function
 
 

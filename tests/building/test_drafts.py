@@ -7,11 +7,11 @@ import sys
 import pytest
 
 from pharia_host.calls.skill import SkillRaised
-from pharia_host.catalog import stamps
-from pharia_host.catalog.stamps import draft_stamp
+from pharia_host.catalog import directory
+from pharia_host.catalog.directory import draft_stamp
 from pharia_host.config.limits import Limits
 from pharia_host.sandbox.drafts import Drafts
-from pharia_host.sandbox.host import Sandbox
+from pharia_host.sandbox.loader import Sandbox
 from pharia_skill.disk import cache_dir
 from tests.building.samples import STREAM, function
 
@@ -125,7 +125,7 @@ def test_the_stamp_moves_with_the_files_that_the_draft_uses(write, change, notic
     folder = write(dict.fromkeys(["near.py", "other.py", "pack/data/a.txt", "pack/test_it.py"], ""))
     write({"pack/__init__.py": function(above="import near, json")})
     age(folder)
-    monkeypatch.setattr(stamps, "_RECENT_NANOSECONDS", 0)
+    monkeypatch.setattr(directory, "_RECENT_NANOSECONDS", 0)
     before = draft_stamp(folder / "pack")
     assert draft_stamp(folder / "pack", before) is before
     change(folder)

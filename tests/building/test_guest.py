@@ -6,7 +6,7 @@ import random
 import pytest
 
 from pharia_host.calls.skill import SkillRaised
-from pharia_skill.guest.randomness import Generators
+from pharia_skill.guest.snapshot import Generators
 
 
 @pytest.fixture(params=["local", "pharia", "draft"])

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from pharia_skill.build.libraries import wit_folder
-from pharia_skill.registry.component import read_component
+from pharia_skill.registry.artifact import read_component
 
 CSI = ["chunking", "document-index", "inference", "language", "tool"]
 

@@ -2,9 +2,8 @@ import pytest
 from pydantic import ValidationError
 
 from pharia_host.app import create_app
-from pharia_host.calls.access import authenticate
+from pharia_host.calls.access import Grant, Grants, authenticate
 from pharia_host.calls.call import Call
-from pharia_host.calls.grants import Grant, Grants
 from pharia_host.config.settings import Settings
 from pharia_host.errors import Forbidden, HostError, Unauthorized
 
@@ -76,3 +75,18 @@ def test_test_beta_is_granted_one_model_and_no_document(given, model):
 def test_an_author_without_a_server_is_limited_only_by_a_configured_local():
     assert "any" in Grants.local(Settings()).models
     assert "any" not in Grants.local(Settings(namespaces={"local": {"models": []}})).models
+
+
+@pytest.mark.parametrize(
+    ("tokens", "listed", "granted"),
+    [
+        ({}, None, None),
+        (TOKENS, None, {"team"}),
+        (TOKENS, ["handbook"], {"handbook"}),
+        (TOKENS, ["*"], None),
+    ],
+)
+def test_with_tokens_a_namespace_has_only_the_documents_of_its_name(tokens, listed, granted):
+    namespaces = {"team": {"document_namespaces": listed}}
+    settings = Settings(access={"tokens": tokens}, namespaces=namespaces)
+    assert Grants.of(settings, ["team"]).document_namespaces.names == granted

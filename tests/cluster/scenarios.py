@@ -123,8 +123,7 @@ def test_one_command_serves_from_two_replicas_and_replaces_a_killed_one(http):
         """)
         with running([*PHARIA_HOST, "cluster", "--replicas", "2"], f"Ready on {URL}") as command:
             assert http.get("/ready").status_code == 200
-            # Ray always gives a replica one port on every address, behind Ray's own token.
-            assert sorted(listening_beyond_loopback()) == sorted(p.pid for p in replicas())
+            assert listening_beyond_loopback() == []
             assert 8265 not in {c.laddr.port for c in psutil.net_connections()}, "the dashboard"
             check_model_and_index(http)
             with load(http) as answers:
@@ -226,6 +225,7 @@ def test_existing_cluster_is_joined_and_told_why_replicas_cannot_start(existing_
     assert re.match(r"The replicas did not start\. Model 'default' cannot be .*absent", failure)
     subprocess.run(join, check=True)
     assert http.post("/v1/skills/local/it/run", json={}).json() == 1
+    assert listening_beyond_loopback() == []
 
 
 def test_one_command_names_what_stands_in_its_way():

@@ -1,10 +1,17 @@
+import tomllib
+from dataclasses import replace
+
 import httpx2
 import pytest
 from starlette.responses import PlainTextResponse
+from starlette.testclient import TestClient
 
-from pharia_host.cluster.exposure import LoopbackOnly
+from pharia_host.api.middleware import LoopbackOnly
+from pharia_host.app import Core, create_app
 from pharia_host.cluster.plan import plan
 from pharia_host.config.settings import Settings
+from pharia_host.errors import HostError
+from tests.support.hosts import NO_MODEL
 
 HEAD, CPU, GPUS = {"memory": 1}, {"CPU": 8}, {"CPU": 32, "GPU": 4}
 
@@ -33,3 +40,15 @@ async def test_a_host_set_up_for_loopback_refuses_calls_to_other_addresses(addre
     async with httpx2.AsyncClient(transport=in_process) as client:
         response = await client.get(f"http://{address}/", headers={"Host": "localhost"})
     assert response.status_code == status
+
+
+def test_on_several_machines_an_index_and_a_store_in_files_are_refused_and_the_rest_works(tmp_path):
+    settings = Settings.model_validate(tomllib.loads(NO_MODEL) | {"data-dir": tmp_path})
+    app = create_app(settings, replace(Core.of(settings), one_machine=False))
+    with TestClient(app, "http://localhost") as http:
+        document = http.put("/v1/collections/a/b/docs/c", json={"text": "Cats purr."})
+        assert (document.status_code, "`index-url`" in document.text) == (500, True)
+        with pytest.raises(HostError, match="`store-url`"):
+            app.state.host.services.store.answer("a", None)
+        assert http.get("/v1/skills").status_code == 200
+    assert not list(tmp_path.glob("*.sqlite"))

@@ -2,18 +2,26 @@ import re
 import tomllib
 from pathlib import Path
 
-from pharia_host.config import pharia_engine
+from pharia_host.config.layers import PHARIA_ENGINE_KEYS
 from pharia_host.config.namespaces import NamespaceFile
 from pharia_host.config.settings import Settings
 
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def test_every_key_is_on_the_configuration_page():
+def keys_on(*pages):
+    text = "".join((DOCS / page).read_text() for page in pages)
+    return set(re.findall(r"`\[?([a-z-]+)", text))
+
+
+def test_every_key_is_on_the_page_of_the_configuration_or_the_limits():
     schema = Settings.model_json_schema()
     keys = {key for table in [schema, *schema["$defs"].values()] for key in table["properties"]}
-    named = set(re.findall(r"`\[?([a-z-]+)", (DOCS / "configuration.md").read_text()))
-    assert (keys | pharia_engine.KEYS) - named == set()
+    assert keys - keys_on("configuration.md", "limits.md") == set()
+
+
+def test_every_key_of_pharia_engine_is_explained():
+    assert PHARIA_ENGINE_KEYS - keys_on("configuration.md", "moving-from-pharia.md") == set()
 
 
 def test_the_examples_for_deploying_are_valid():

@@ -6,15 +6,15 @@ from itertools import product
 import pytest
 
 from pharia_host.config.limits import Limits
-from pharia_host.constraints.constraint import answer_constraint
-from pharia_host.constraints.matching import accepts
+from pharia_host.constraints.lark import accepts
+from pharia_host.constraints.recipe import answer_recipe, compile_here
 from pharia_host.errors import InvalidRequest
 from pharia_skill import Grammar, Regex
 from tests.support.walks import walks
 
 
 def compiled(format):
-    return answer_constraint(format, Limits())
+    return compile_here(answer_recipe(format, Limits()))
 
 
 def texts(alphabet, longest):

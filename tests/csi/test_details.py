@@ -1,6 +1,6 @@
 import pytest
 
-from pharia_host.csi.details import details
+from pharia_host.csi.observation import details
 from pharia_skill.csi import ChatRequest, File, Message
 from pharia_skill.csi.http import HttpRequest, HttpResponse
 from pharia_skill.csi.inference import Embeddings, TokenUsage

@@ -4,8 +4,8 @@ import dataclasses
 import pytest
 
 from pharia_host.app import open_services
+from pharia_host.calls.access import Grant, Grants
 from pharia_host.calls.call import Call
-from pharia_host.calls.grants import Grant, Grants
 from pharia_host.config.settings import Settings
 from pharia_host.csi.host import HostCsi
 from pharia_host.csi.operations import HOST_OPERATIONS

@@ -4,15 +4,15 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from pharia_host.calls.inputs import InputPlace
 from pharia_host.config.limits import Limits
 from pharia_host.datasets.callee import CallResult
-from pharia_host.datasets.reading.dataset import DataSet
-from pharia_host.datasets.reading.entry import RowFormat
+from pharia_host.datasets.dataset import DataSet
+from pharia_host.datasets.rows import RowFormat
+from pharia_skill.csi.subschemas import SchemaPlace
 
 
 def place(model, mode="validation"):
-    return InputPlace.of(model and model.model_json_schema(mode=mode))
+    return SchemaPlace.of(model and model.model_json_schema(mode=mode))
 
 
 def lines(rows):
@@ -48,15 +48,18 @@ class Doubler:
 
     failures: dict = field(default_factory=dict)
     asked: list = field(default_factory=list)
+    acting: frozenset = frozenset()
     running: int = 0
     most_running: int = 0
 
     def concurrency(self):
         return 4
 
-    async def call(self, input, count_tokens):
+    async def call(self, input, before_act):
         number = json.loads(input)
         self.asked.append(number)
+        if number in self.acting:
+            await before_act()
         self.running += 1
         self.most_running = max(self.most_running, self.running)
         for _ in range(number * 7 % 5 * 4 + 1):

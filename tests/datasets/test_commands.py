@@ -147,3 +147,13 @@ def test_a_mistake_in_the_flags_is_named_before_any_call(arguments, cause):
     result = command(*arguments.split())
     assert (result.exit_code > 0, cause in result.stderr) == (True, True), result.stderr
     assert Path("in.csv").read_text() == "text\na\n"
+
+
+def test_a_stopped_retry_is_not_told_to_repeat_the_calls_that_may_have_acted(monkeypatch):
+    def stop(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("pharia_host.datasets.callee._url", stop)
+    Path("in.csv").write_text("text\na\n")
+    result = command("batch", "a", "in.csv", "-o", "out", "--url", "host.test", "--retry-failed")
+    assert (result.exit_code, "again, without --retry-failed," in result.stderr) == (130, True)

@@ -1,10 +1,10 @@
 import json
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
-from typing import Literal
+from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, create_model
+from pydantic import BaseModel, WithJsonSchema, create_model
 
 from pharia_host.config.limits import Limits
 from pharia_host.errors import Conflict, HostError
@@ -69,6 +69,8 @@ def separated(separator):
         ("a.jsonl", JSONL.encode("utf-16")),
         ("a.txt", JSONL.replace("}\n", "},\n")),
         ("a.json", json.dumps(MEANT, indent=2)),
+        ("a.jsonl", "\n".join(json.dumps(row, indent=2) for row in MEANT)),
+        ("a.csv", "sep=:\n" + separated(":")),
         ("a.jsonl", "\n".join(json.dumps({"input": row, "expected": 1}) for row in MEANT)),
     ],
 )
@@ -123,6 +125,14 @@ def test_in_a_file_of_one_column_a_comma_is_text(dataset):
         (list[str], "", []),
         (Address, '{"city": "Oslo"}', {"city": "Oslo"}),
         (date, "2030-01-31", "2030-01-31"),
+        (date, "2026/01/13", "2026-01-13"),
+        (date, "13 Jan 2026", "2026-01-13"),
+        (date, "13.01.2026", "2026-01-13"),
+        (datetime, "Jan 13, 2026 3:30 pm", "2026-01-13T15:30:00"),
+        (str | float, "007", "007"),
+        (str | float, "1,299", "1,299"),
+        (float | str, "007", "007"),
+        (Annotated[str | None, WithJsonSchema({"type": ["string", "null"]})], "1,5", "1,5"),
     ],
 )
 def test_a_cell_is_read_by_its_fields_type(dataset, kind, cell, meant):
@@ -142,6 +152,7 @@ def test_a_cell_is_read_by_its_fields_type(dataset, kind, cell, meant):
         (float, "1e999", "not a number"),
         (bool, "maybe", "not true or false"),
         (date, "46085", "not a date"),
+        (date, "03/04/2026", "could be 2026-03-04 or 2026-04-03"),
         (list[str], "Paris, Texas", "one item or several"),
         (Address, "Oslo", "not valid JSON"),
     ],
@@ -176,7 +187,7 @@ def test_a_bad_row_costs_only_itself(dataset):
         ("text\n", None, "has no rows"),
         ("txet,b\na,b\n", None, r"no column for 'text' \(its columns: 'txet', 'b'\)"),
         ("text,Text\na,b\n", None, "fill the same field"),
-        ('{\n"text": "a"\n}\n', None, "one object a line"),
+        ("{\n" + '"text": "a",\n' * 100, None, "over 1,000 characters; write one row a line"),
         (b"PK\x03\x04" + bytes(range(256)), None, "not text"),
         ("text\n" + "a" * 2000, None, "limits.request-body"),
         ("text,team\na,billing\n", Verdict, "no column called expected.FIELD"),
@@ -230,3 +241,36 @@ def test_a_cell_names_a_file_whose_bytes_are_part_of_the_data(dataset, folder):
     assert dataset(None, Scan).digest != rows.digest
     with pytest.raises(Conflict, match="changed while"):
         list(rows)
+
+
+@pytest.mark.parametrize("name", ["../secret.txt", "{}/secret.txt", "link.txt", ".env"])
+def test_a_data_set_names_only_files_below_its_folder_unless_more_are_allowed(
+    dataset, folder, name
+):
+    (folder.parent / "secret.txt").write_text("secret")
+    (folder / ".env").write_text("secret")
+    (folder / "link.txt").symlink_to("../secret.txt")
+    content = f"scan\n{name.format(folder.parent)}\n"
+    (refused,) = dataset(content, Scan, name="in/data.csv")
+    assert (refused.input, "--allow-files" in refused.problem) == (b"", True)
+    (read,) = dataset(content, Scan, name="in/data.csv", allowed=[folder.parent.resolve()])
+    assert Scan.model_validate_json(read.input).scan.data == b"secret"
+
+
+def test_a_link_out_of_a_folder_of_texts_is_not_followed(dataset, folder):
+    (folder.parent / "secret.txt").write_text("secret")
+    (folder / "a.txt").symlink_to("../secret.txt")
+    assert "--allow-files" in inputs(dataset(None, Note, name="in"))[0]
+
+
+def test_a_row_that_equals_the_header_is_kept_unless_it_cannot_be_data(dataset, notes):
+    assert inputs(dataset("text\na\ntext\n", Note)) == [{"text": "a"}, {"text": "text"}]
+    assert inputs(dataset("n\n1\nn\n2\n", create_model("Row", n=int))) == [{"n": 1}, {"n": 2}]
+    assert "Line 3 repeats the header, and is left out." in notes
+
+
+def test_json_keeps_its_digits_and_a_row_that_no_host_would_take_costs_only_itself(dataset):
+    saved = ["1.10", "NaN", "Infinity", "1e999", '"\\ud800"', "[[[1]]]", "7"]
+    rows = list(dataset("\n".join(saved), name="a.jsonl", limits=Limits(json_nesting=2)))
+    assert [row.input for row in rows] == [b"1.10", b"null", b"", b"", b"", b"", b"7"]
+    assert [row.problem[:7] for row in rows[2:6]] == [f"Line {n}:" for n in (3, 4, 5, 6)]

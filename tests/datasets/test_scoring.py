@@ -10,15 +10,14 @@ import pytest
 from pydantic import BaseModel, create_model
 
 from pharia_host.datasets.callee import SkillIdentity
-from pharia_host.datasets.evaluation import evaluate
-from pharia_host.datasets.reports.page import as_html
-from pharia_host.datasets.reports.report import Baseline, EvalReport
-from pharia_host.datasets.reports.terminal import as_text
-from pharia_host.datasets.scoring.cases import Judge
-from pharia_host.datasets.scoring.scorer import Scorer
-from pharia_host.datasets.scoring.statistics import mcnemar_p, wilson_interval
-from pharia_host.datasets.scoring.values import Comparer, Tolerance
+from pharia_host.datasets.metrics import evaluate, mcnemar_p, wilson_interval
+from pharia_host.datasets.rendering import as_html, as_text
+from pharia_host.datasets.report import Baseline, EvalReport
+from pharia_host.datasets.scoring import Comparer, Judge, Scorer, Tolerance
 from pharia_host.errors import InvalidRequest
+from pharia_skill.csi.numerals import loads
+from pharia_skill.csi.subschemas import SchemaPlace
+from pharia_skill.definition import Definition
 from tests.api.playground.conftest import browser as browser
 from tests.datasets.conftest import lines, place
 
@@ -87,6 +86,9 @@ CENT, PERCENT = Tolerance(Decimal("0.01")), Tolerance(Decimal("0.01"), relative=
         (float | None, 0, None, {"": CENT}, False),
         (int, 10**20, 10**20 + 1, {}, False),
         (int, True, 1, {}, False),
+        (str, "3.10", "3.1", {}, False),
+        (str, "3.10", "3.1", {"it": CENT}, True),
+        (Decimal, "3.10", "3.1", {}, True),
         (Decimal, 1299.5, "1299.50", {}, True),
         (Decimal, "19.9", "19.91", {"it": CENT}, True),
         (Literal[100, 101], 100, 101, {"": PERCENT}, False),
@@ -100,7 +102,9 @@ CENT, PERCENT = Tolerance(Decimal("0.01")), Tolerance(Decimal("0.01"), relative=
     ],
 )
 def test_a_value_is_compared_by_its_type(kind, expected, got, tolerances, equal):
-    field = place(create_model("Output", it=kind), "serialization").field("it")
+    model = create_model("Output", it=kind)
+    schema = Definition("function", print, model, model).metadata["output_schema"]
+    field = SchemaPlace.of(schema).member("it")
     assert Comparer(tolerances).equal(expected, got, field, "it") is equal
 
 
@@ -215,3 +219,9 @@ def test_the_page_fits_a_phone_loads_nothing_and_keeps_text_as_text(report, brow
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     page.check("#only-wrong")
     assert [page.is_visible(f"#row-{row}") for row in (1, 2)] == [False, True]
+
+
+def test_a_tiny_confidence_counts_like_any_other(report):
+    output = loads('{"tags": ["x", "y"], "confidence": {"/tags/0": 0.9, "/tags/1": 1e-7}}')
+    (case,) = report([({"tags": ["x", "y"]}, output)]).cases
+    assert case.confidence == {"tags": 0.0000001}

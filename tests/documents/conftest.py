@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 
 from pharia_host.config.settings import Settings
-from pharia_host.documents.service import open_store
+from pharia_host.documents.service import open_database
 from tests.support.postgres import running_postgres
 
 
@@ -23,12 +23,12 @@ def settings(request, tmp_path):
 
 @pytest.fixture
 def store(settings):
-    with closing(open_store(settings)) as store:
+    with closing(open_database(settings)) as store:
         yield store
 
 
 @pytest.fixture
 def other(settings):
     """The same database, as another process sees it."""
-    with closing(open_store(settings)) as store:
+    with closing(open_database(settings)) as store:
         yield store

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from pharia_host.documents.entries import entry_of
-from pharia_host.documents.sqlite import SqliteStore
-from pharia_host.documents.store import Collection, Embedded, IndexRecipe, Passage
+from pharia_host.documents.entries import Collection, Embedded, IndexRecipe, entry_of
+from pharia_host.documents.passages import Passage
+from pharia_host.documents.sqlite import SqliteIndex
 from pharia_skill.csi import Document, DocumentPath, Text
 
 if sys.argv[2]:
-    from pharia_host.documents.postgres import PostgresStore
+    from pharia_host.documents.postgres import PostgresIndex
 
-    store = PostgresStore(sys.argv[2])
+    store = PostgresIndex(sys.argv[2])
 else:
-    store = SqliteStore(Path(sys.argv[1], "documents.sqlite"))
+    store = SqliteIndex(Path(sys.argv[1], "documents.sqlite"))
 
 for version in itertools.count(1):
     text = str(version)

@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from pharia_host.documents.entries import entry_of
+from pharia_host.documents.entries import Collection, Embedded, IndexRecipe, Query, entry_of
 from pharia_host.documents.filters import clauses_of
-from pharia_host.documents.store import Collection, Embedded, IndexRecipe, Passage, Query
+from pharia_host.documents.passages import Passage
 from pharia_skill.csi import Document, DocumentPath, MetadataFilter, Text, With
 
 NOTES = Collection("team", "notes")

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from pharia_host.cli import main
-from tests.documents.pdfs import pdf
+from tests.files.pdfs import pdf
 from tests.support.hosts import NO_MODEL, PHARIA_HOST, running_host, sse
 
 ADMIN, READER = "admin-token-for-tests-0123456789", "reader-token-for-tests-0123456789"
@@ -136,7 +136,7 @@ def test_pruning_removes_only_what_has_gone_from_the_given_folder(admin, index, 
 
     (docs / "rows.jsonl").write_text('{"id": "one", "text": "1"}')
     (docs / "spoilt.txt").unlink()
-    add(docs.rename(tmp_path / "moved"), more, "--prune")
+    add(docs.rename(tmp_path / "moved"), more, "--prune", "--allow-empty")
     assert stored() == {"old.txt", "one", "sent", "stays.txt"}
 
 

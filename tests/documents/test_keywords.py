@@ -10,8 +10,8 @@ import pytest
 
 from benchmarks.manual import MANUAL, pages_about, setting_names
 from pharia_host.config.settings import Settings
-from pharia_host.documents.service import open_store
-from pharia_host.documents.store import Collection
+from pharia_host.documents.entries import Collection
+from pharia_host.documents.service import open_database
 from pharia_skill.csi import EqualTo, LessThan
 from tests.documents.entries import NOTES, by_words, entry, found, nearest, where
 
@@ -124,10 +124,10 @@ def test_a_large_index_gets_a_graph_that_misses_little_and_no_filtered_hit(postg
     url = postgres.new_database()
     vectors = np.random.default_rng(0).normal(size=(2020, 16)).astype("f4")
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    with closing(open_store(Settings(index_url=url))) as store:
+    with closing(open_database(Settings(index_url=url))) as store:
         store.put(NOTES, [entry(str(n), "t", {"n": n % 200}, [vectors[n]]) for n in range(2000)])
         for threshold, expected in ((0, 0), (2001, 0), (2000, 1)):
-            store.tune(NOTES, {"default": threshold})
+            store.build_graphs(NOTES, {"default": threshold})
             assert graphs() == expected
         recalled = 0
         for query in vectors[2000:]:
@@ -139,5 +139,5 @@ def test_a_large_index_gets_a_graph_that_misses_little_and_no_filtered_hit(postg
         store.put(NOTES, [entry("late", vectors=[vectors[2000]])])
         assert found(store, query=vectors[2000], limit=1) == ["late"]
         store.remove_index(NOTES, "default")
-        store.tune(NOTES, {"default": 1})
+        store.build_graphs(NOTES, {"default": 1})
         assert graphs() == 0

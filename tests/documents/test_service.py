@@ -1,18 +1,19 @@
 """The index on the real embedding model, in each kind of store."""
 
 import asyncio
+import dataclasses
 from contextlib import AsyncExitStack
 
 import numpy as np
 import pytest
 
 from pharia_host.caller import Caller
-from pharia_host.config.documents import IndexSettings
-from pharia_host.config.settings import Settings
+from pharia_host.config.settings import IndexSettings, Settings
+from pharia_host.documents.entries import Collection, Mismatch
 from pharia_host.documents.service import Documents
-from pharia_host.documents.store import Collection, Mismatch
 from pharia_host.errors import Conflict, InvalidRequest, NotFound, TooLarge
-from pharia_host.models.aliases import Inference
+from pharia_host.inference.embedding import PROBES, fingerprint_of
+from pharia_host.inference.service import Inference
 from pharia_skill.csi import (
     Document,
     DocumentPath,
@@ -27,6 +28,7 @@ from pharia_skill.csi import (
     Text,
     With,
 )
+from tests.documents.test_backups import write_released
 
 pytestmark = pytest.mark.anyio
 
@@ -260,3 +262,52 @@ async def test_bad_requests_name_their_cause(documents):
 
 async def test_asking_for_more_results_than_exist_gives_them_all(documents):
     assert len(await search(documents, "a", 2**32 - 1)) == 2
+
+
+async def test_every_word_of_a_query_counts_and_a_huge_one_is_refused(documents):
+    assert names(await search(documents, "nothing " * 999 + "Jupiter", mode="keyword")) == ["stars"]
+    with pytest.raises(InvalidRequest, match="may have 32,768"):
+        await search(documents, "nothing " * 9999, mode="keyword")
+
+
+class Swapped:
+    """Other weights under the same name: each vector's numbers come in reverse order."""
+
+    def __init__(self, inference):
+        self._inference, self.kinds = inference, []
+
+    def __getattr__(self, name):
+        return getattr(self._inference, name)
+
+    async def embed(self, request, caller, kind=None):
+        self.kinds.append(kind)
+        result = await self._inference.embed(request, caller, kind)
+        return dataclasses.replace(result, vectors=[vector[::-1] for vector in result.vectors])
+
+    async def embedding_fingerprint(self, model):
+        texts = EmbeddingRequest(model, list(PROBES.values()))
+        return fingerprint_of([v[::-1] for v in (await self._inference.embed(texts, ME)).vectors])
+
+
+async def test_other_weights_under_the_same_name_are_refused(documents, open_documents, inference):
+    swapped = open_documents(model := Swapped(inference))
+    with pytest.raises(Mismatch, match=r"weights or prompts.*index remove team/notes"):
+        await search(swapped, "astronomy")
+    with pytest.raises(Mismatch):
+        await swapped.add(NOTES, [note("new", "Text.")], ME)
+    await swapped.remove_index(NOTES, "default")
+    assert names(await search(swapped, "astronomy")) == ["stars"]
+    assert model.kinds == ["document", "query"]
+
+
+@pytest.mark.parametrize("same_vectors", [True, False])
+async def test_a_released_index_is_built_again_only_if_its_model_gives_other_vectors(
+    settings, open_documents, inference, same_vectors, caplog
+):
+    write_released(settings)
+    documents = open_documents(inference if same_vectors else Swapped(inference))
+    assert names(await search(documents, "telescope", mode="keyword")) == ["sky/moons"]
+    assert names(await search(documents, "astronomy", 5)) == ["sky/moons", "bread"]
+    assert ("being built again" in caplog.text) != same_vectors
+    with pytest.raises(Mismatch):
+        await search(open_documents(Swapped(inference) if same_vectors else inference), "stars")

@@ -6,9 +6,17 @@ import numpy as np
 import torch
 import transformers
 
-from pharia_host.config.engine import EngineSettings
-from pharia_host.engine.inline import InlineEngine
+from pharia_host.config.settings import EngineSettings
 from pharia_host.engine.jobs import Generate, ModelInfo, ModelSpec, Read, ScoreTokens, Step
+from pharia_host.engine.loop import InlineEngine
+
+GRANITE = {
+    "attention_multiplier": 0.3,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.263,
+    "logits_scaling": 3.0,
+    "rms_norm_eps": 0.05,  # Large enough to show whether it is scaled with the stream.
+}
 
 
 def engine_for(folder, kind="causal", device=None, gguf=None, **settings):

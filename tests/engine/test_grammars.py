@@ -1,15 +1,18 @@
 import re
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
-from llguidance import LLParserLimits
+from huggingface_hub import hf_hub_download
+from llguidance import LLMatcher, LLParserLimits
 from tokenizers import Tokenizer
 
+from pharia_host.constraints.json.schema import Schema
 from pharia_host.engine import grammars
 from pharia_host.engine.jobs import Sampling
 from pharia_host.errors import InvalidRequest
-from tests.support.checkpoints import tiny_checkpoint
+from tests.support.checkpoints import SMOL, tiny_checkpoint
 
 from .reference import engine_for, generate, reply, tokens
 
@@ -140,17 +143,18 @@ def test_a_begun_reply_goes_on_as_the_whole_one_did(engine):
     assert (reply(rest), rest[-1].finish) == (whole[5:], "stop")
 
 
-def test_likelihoods_leave_out_forced_tokens_and_take_no_step(tiny, tokenizer, reference):
-    prompt, engine = tokens(20), engine_for(tiny, guess_tokens=0)
-    jobs = (generate(prompt, 40, grammar=FORM, measure=m) for m in (None, "sampled", "words"))
-    plain, sampled, words = engine.run(*jobs)
-    found = reply(plain)
-    assert (reply(sampled), reply(words), len(sampled)) == (found, found, len(plain))
-    rows = reference.logprobs(prompt + found)[len(prompt) - 1 : -1]
-    real = [row[token] for row, token in zip(rows, found, strict=True)]
-    # The model chooses three letters and the first of the colour. The rest of that is a word.
-    for steps, measured in ((sampled, [5, 6, 7, 17]), (words, [5, 6, 7, *range(17, len(found))])):
-        given = [own for step in steps for own in step.likelihoods]
-        assert [at for at, own in enumerate(given) if not own.forced] == [5, 6, 7, 17]
-        expected = [logprob * (at in measured) for at, logprob in enumerate(real)]
-        assert [own.logprob for own in given] == pytest.approx(expected, abs=1e-3)
+@pytest.mark.parametrize("pattern", ["^[a-z ]+$", "^[a-z]{1,12}$", "^[\\w-]+$", "^[a-y ]+$", "q"])
+def test_slices_of_the_vocabulary_change_no_mask(sliced, pattern):
+    grammar = Schema({"type": "string", "pattern": pattern}).grammar
+    with_slices, without = (LLMatcher(vocabulary, grammar) for vocabulary in sliced)
+    for token in sliced[0].tokenize_str('"quite'):
+        assert with_slices.consume_token(token)
+        assert without.consume_token(token)
+        assert with_slices.compute_bitmask() == without.compute_bitmask()
+
+
+@pytest.fixture(scope="module")
+def sliced():
+    folder = Path(hf_hub_download(SMOL, "tokenizer.json")).parent
+    vocabulary = grammars.Grammars(folder, 49_152).vocabulary.tokenizer
+    return vocabulary, vocabulary.with_slices([])

@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pharia_host.config.engine import EngineSettings
+from pharia_host.config.settings import EngineSettings
 from pharia_host.engine.device import open_device
 from pharia_host.engine.networks.torch import pretrained
-from pharia_host.engine.networks.torch.recording import Recorder
+from pharia_host.engine.networks.torch.graphs import GraphRecorder
 from tests.support.checkpoints import tiny_checkpoint
 
-from .reference import Reference, engine_for, generate, mixed_jobs, reply, tokens
+from .reference import GRANITE, Reference, engine_for, generate, mixed_jobs, reply, tokens
 
 
 def with_graphs(folder, **settings):
@@ -37,7 +37,7 @@ def replays(monkeypatch):
         function()
         return replay
 
-    monkeypatch.setattr(Recorder, "record", record)
+    monkeypatch.setattr(GraphRecorder, "record", record)
     return counts
 
 
@@ -61,7 +61,7 @@ def test_forced_tokens_fit_into_a_fixed_shape(tiny, replays):
     assert reply(steps) == reply(engine_for(tiny).run(job)[0])
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("architecture", ["qwen3", "granite", "smollm3", "qwen3_moe", "gpt_oss"])
 def test_a_fixed_step_does_the_same_work_whatever_its_inputs(tmp_path, monkeypatch, architecture):
     """A replay repeats the recorded operators, so none may depend on a number on the device."""
     traces = defaultdict(set)
@@ -83,10 +83,14 @@ def test_a_fixed_step_does_the_same_work_whatever_its_inputs(tmp_path, monkeypat
         function()
         return replay
 
-    monkeypatch.setattr(Recorder, "record", record)
+    monkeypatch.setattr(GraphRecorder, "record", record)
     monkeypatch.setattr(pretrained, "_groups_on_device", lambda _: True)
-    experts = {"num_local_experts": 4, "num_experts_per_tok": 2} if "oss" in architecture else {}
-    engine = with_graphs(tiny_checkpoint(tmp_path, architecture, **experts), cache_size=100_000)
+    config = {
+        "granite": GRANITE,
+        "smollm3": {"no_rope_layers": [1, 0]},
+        "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    }.get(architecture, {})
+    engine = with_graphs(tiny_checkpoint(tmp_path, architecture, **config), cache_size=100_000)
     Reference(tmp_path).check_all(engine, generate(tokens(3), 5), generate(tokens(5, 1), 5))
     assert "with graphs" in engine.loop.describe("m")
     assert {len(different) for different in traces.values()} == {1}
@@ -105,7 +109,7 @@ def _refused(self, function):
 def test_a_bad_graph_is_dropped_at_the_start_with_a_warning(
     tiny, reference, monkeypatch, caplog, record, reason
 ):
-    monkeypatch.setattr(Recorder, "record", record)
+    monkeypatch.setattr(GraphRecorder, "record", record)
     engine = with_graphs(tiny)
     assert "without CUDA graphs" in caplog.text
     assert reason in caplog.text

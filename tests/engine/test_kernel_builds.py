@@ -18,7 +18,7 @@ triton = pytest.importorskip("triton", reason="Triton exists only for Linux")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from pharia_host.engine.networks.torch.kernels import attention, rowwise  # noqa: E402
+from pharia_host.engine.networks.torch import kernels  # noqa: E402
 
 SHARED_MEMORY = 99 * 1024
 """What a block may use on sm_86, sm_89 and sm_120. The large GPUs have more."""
@@ -40,7 +40,7 @@ def compiled(monkeypatch, architecture):
     def run(real, *arguments, warmup, **options):
         results.append(real(*arguments, warmup=True, **options))
 
-    for function in (*vars(attention).values(), *vars(rowwise).values()):
+    for function in vars(kernels).values():
         if isinstance(function, triton.JITFunction) and function.__module__.startswith("pharia"):
             monkeypatch.setattr(function, "device_caches", defaultdict(function.create_binder))
             monkeypatch.setattr(function, "run", functools.partial(run, function.run))
@@ -51,7 +51,7 @@ def attend(layer, dtype, size):
     sequence = Sequence([0] * size, Caller(), 0, logits=False)
     sequence.pages = list(range(math.ceil(size / 16)))
     device = Device(torch.device("cpu"), dtype, 256, 2048, graphs=False, processors=132)
-    tiling = Tiling(attention.attend, [layer], device)
+    tiling = Tiling(kernels.attend, [layer], device)
     [tiles] = tiling.groups([TokenChunk(sequence, 0, size, 0)])
     queries = torch.zeros(size, layer.heads, layer.width, dtype=dtype)
     tiles.attend(queries, torch.zeros(8, *layer.page_shape, dtype=dtype), layer)
@@ -62,11 +62,11 @@ def test_each_kernel_compiles_for_qwen3(compiled):
     layer, rows = AttentionLayer(16, 8, 128, 0.1), torch.zeros(2, 2048, dtype=BF16)
     for size in (1, 100):
         attend(layer, BF16, size)
-    rowwise.add_norm(rows, rows, rows[0], 1e-6)
-    rowwise.gate(torch.zeros(2, 2 * 6144, dtype=BF16))
+    kernels.add_norm(rows, rows, rows[0], 1e-6)
+    kernels.gate(torch.zeros(2, 2 * 6144, dtype=BF16))
     qkv, cache = torch.zeros(2, 32, 128, dtype=BF16), torch.zeros(1, 16, 16, 128, dtype=BF16)
     turns = torch.zeros(2, 1, 64, dtype=torch.complex64)
-    rowwise.rotate(qkv, turns, qkv[0, :24], 1e-6, cache, torch.arange(2))
+    kernels.rotate(qkv, turns, qkv[0, :24], 1e-6, cache, torch.arange(2))
 
     names = ["_attend", "_merge", "_attend", "_add_norm", "_gate", "_rotate"]
     assert [each.name for each in compiled] == names

@@ -17,19 +17,18 @@ import pytest
 import torch
 
 from pharia_host.caller import Caller
-from pharia_host.config.engine import EngineSettings
+from pharia_host.config.settings import EngineSettings
 from pharia_host.engine.device import open_device
 from pharia_host.engine.jobs import ScoreTokens
 from pharia_host.engine.networks.torch import operators
 from pharia_host.engine.networks.torch.attention import Attention, AttentionLayer
-from pharia_host.engine.networks.torch.kernels import selection
-from pharia_host.engine.networks.torch.recording import Recorder
+from pharia_host.engine.networks.torch.graphs import GraphRecorder
 from pharia_host.engine.networks.torch.tiles import Tiling
 from pharia_host.engine.pages import PAGE, pages_for
 from pharia_host.engine.scheduler import Sequence, TokenChunk
 from tests.support.checkpoints import tiny_checkpoint
 
-from .reference import Reference, engine_for, generate, tokens
+from .reference import GRANITE, Reference, engine_for, generate, tokens
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton exists only for Linux")
 
@@ -83,9 +82,8 @@ def _run(name, arguments):
     globals()[name].__wrapped__(**arguments)
 
 
-def kernel(path):
-    module, _, name = path.partition(".")
-    return getattr(importlib.import_module(f"{KERNELS}.{module}"), name)
+def kernel(name):
+    return getattr(importlib.import_module(KERNELS), name)
 
 
 def cpu(dtype=F32, **changes):
@@ -138,7 +136,7 @@ def check_attention(layer, spans, device, cache=None, free=None):
             cache[page, : len(own)] = own
         queries.append(torch.randn(end - start, layer.heads, layer.width).to(dtype))
         expected.append(textbook_attention(queries[-1], entries, layer))
-    groups = Tiling(kernel("attention.attend"), [layer], device).groups(chunks)
+    groups = Tiling(kernel("attend"), [layer], device).groups(chunks)
     # Whatever the kernel leaves unwritten and then reads shows too.
     with mock.patch.object(torch.Tensor, "new_empty", poisoned):
         found = Attention([cache], None, groups).read(0, padded(torch.cat(queries)), layer)
@@ -184,7 +182,7 @@ def test_pages_beyond_two_billion_numbers_are_found():
     check_attention(layer, [(39, 40)], cpu(F16), cache, [first // 2, first, first + 1])
 
     qkv, turns = torch.randn(1, 4, 128).half(), torch.ones(1, 1, 64, dtype=torch.complex64)
-    kernel("rowwise.rotate")(qkv, turns, None, 0.0, cache, torch.tensor([(first + 3) * PAGE]))
+    kernel("rotate")(qkv, turns, None, 0.0, cache, torch.tensor([(first + 3) * PAGE]))
     assert torch.equal(cache[first + 3, 0], qkv[0, 2:])
 
 
@@ -194,12 +192,12 @@ def test_the_norm_and_the_gate_equal_torchs(dtype, size):
     stream, update = (padded(each) for each in torch.randn(2, 3, size).to(dtype))
     weight = torch.randn(size).to(dtype)
     expected = operators.add_norm(stream.double(), update.double(), weight.double(), 0.3)
-    for pair in zip(kernel("rowwise.add_norm")(stream, update, weight, 0.3), expected, strict=True):
+    for pair in zip(kernel("add_norm")(stream, update, weight, 0.3), expected, strict=True):
         close(*pair, dtype)
 
     gate_up = padded(3 * torch.randn(3, 2 * size).to(dtype))
     gate_up[0, :2] = torch.tensor([-200.0, 200.0])
-    close(kernel("rowwise.gate")(gate_up), operators.gate(gate_up.double()), dtype)
+    close(kernel("gate")(gate_up), operators.gate(gate_up.double()), dtype)
 
 
 @pytest.mark.parametrize(
@@ -215,7 +213,7 @@ def test_rotation_equals_torchs_and_writes_only_its_slots(dtype, heads, kv_heads
     expected_cache = cache.float().clone()
     wide = qkv.float().clone(), turns, norm.float() if normed else None
     expected = operators.rotate(*wide, 0.3, expected_cache, slots)
-    close(kernel("rowwise.rotate")(qkv, turns, norm, 0.3, cache, slots), expected, dtype)
+    close(kernel("rotate")(qkv, turns, norm, 0.3, cache, slots), expected, dtype)
     close(cache, expected_cache, dtype)
 
 
@@ -236,6 +234,8 @@ ONE_HEAD = {"num_attention_heads": 2, "num_key_value_heads": 1}
     ("architecture", "config", "used"),
     [
         ("qwen3", {}, "norm, rotation, gate, attention"),
+        ("granite", GRANITE, "norm, rotation, gate, attention"),
+        ("smollm3", {"no_rope_layers": [1, 0]}, "norm, rotation, gate, attention"),
         ("gemma2", {"attn_logit_softcapping": 0.5, **SLIDING}, "attention"),
         ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2, **SLIDING}, "attention"),
     ],
@@ -259,8 +259,8 @@ def test_one_graph_serves_a_request_at_every_length(tmp_path):
 
     # Only attention decides a graph's shape, and the interpreter is slow.
     with (
-        mock.patch.object(Recorder, "record", record),
-        mock.patch.object(selection.Selection, "try_operators"),
+        mock.patch.object(GraphRecorder, "record", record),
+        mock.patch.object(operators.KernelSelection, "try_operators"),
     ):
         device = cpu(graphs=True, batch_size=4, step_tokens=512)
         engine, reference = engine_for(tmp_path, device=device, guess_tokens=0), Reference(tmp_path)
@@ -278,30 +278,30 @@ def _broken(*arguments):
 
 
 @pytest.mark.parametrize(
-    ("name", "path", "spoil", "fault"),
+    ("name", "function", "spoil", "fault"),
     [
         (
             "attention",
-            "attention.attend",
+            "attend",
             "lambda q, cache, layer, tiles: real(q, cache, replace(layer, window=None), tiles)",
             "its result is off by",
         ),
         (
             "rotation",
-            "rowwise.rotate",
+            "rotate",
             "lambda *given: real(*given[:4], given[4].clone(), given[5])",
             "its result is off by",
         ),
-        ("norm", "rowwise.add_norm", "lambda *given: real(*given[:3], math.nan)", "off by inf"),
-        ("gate", "rowwise.gate", "_broken", "(RuntimeError: out of resource: shared memory)"),
+        ("norm", "add_norm", "lambda *given: real(*given[:3], math.nan)", "off by inf"),
+        ("gate", "gate", "_broken", "(RuntimeError: out of resource: shared memory)"),
     ],
     ids=["ignores the window", "writes no cache", "gives NaN", "does not compile"],
 )
 @interpreted
-def test_a_bad_kernel_alone_is_dropped_with_a_warning(tmp_path, name, path, spoil, fault):
+def test_a_bad_kernel_alone_is_dropped_with_a_warning(tmp_path, name, function, spoil, fault):
     tiny_checkpoint(tmp_path, "mistral", sliding_window=2, num_hidden_layers=1, **ONE_HEAD)
-    planted = eval(spoil, globals() | {"real": kernel(path)})
-    with mock.patch(f"{KERNELS}.{path}", planted), mock.patch.object(selection, "log") as log:
+    planted = eval(spoil, globals() | {"real": kernel(function)})
+    with mock.patch(f"{KERNELS}.{function}", planted), mock.patch.object(operators, "log") as log:
         engine = engine_for(tmp_path)
     [((_, dropped, reason), _)] = log.warning.call_args_list
     assert dropped == name
@@ -315,7 +315,7 @@ def test_a_bad_kernel_alone_is_dropped_with_a_warning(tmp_path, name, path, spoi
 def test_a_kernel_that_is_slower_than_torch_is_dropped(tmp_path):
     tiny_checkpoint(tmp_path, **ONE_HEAD)
     speeds = itertools.chain([0.5], itertools.repeat(3.0))
-    with mock.patch.object(selection, "relative_speed", lambda *_: next(speeds)):
+    with mock.patch.object(operators, "relative_speed", lambda *_: next(speeds)):
         assert "kernels (norm, rotation, gate)," in engine_for(tmp_path).loop.describe("m")
 
 
@@ -327,8 +327,8 @@ def test_a_kernels_speed_is_torchs_time_over_its_own(graphs):
         return lambda: clock.append(clock[-1] + seconds)
 
     comparisons = [(taking(1), taking(2)), (taking(10), taking(80))]
-    with mock.patch.object(selection, "time", mock.Mock(perf_counter=lambda: clock[-1])):
-        assert selection.relative_speed(comparisons, cpu(graphs=graphs)) == pytest.approx(4)
+    with mock.patch.object(operators, "time", mock.Mock(perf_counter=lambda: clock[-1])):
+        assert operators.relative_speed(comparisons, cpu(graphs=graphs)) == pytest.approx(4)
 
 
 @interpreted

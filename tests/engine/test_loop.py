@@ -9,9 +9,9 @@ import torch
 
 from pharia_host.caller import Caller
 from pharia_host.engine import loader
+from pharia_host.engine.cores import ProcessorUsage, thread_count
 from pharia_host.engine.jobs import ModelSpec, Read, ScoreTokens
-from pharia_host.engine.networks.torch.fused import Fused
-from pharia_host.engine.threads import ProcessorUsage, thread_count
+from pharia_host.engine.networks.torch.fused import FusedDecoder
 from pharia_host.errors import InvalidRequest, Overloaded, Unavailable
 from tests.support.checkpoints import tiny_checkpoint
 
@@ -149,14 +149,14 @@ def test_on_a_gpu_a_load_waits_until_the_jobs_fit_into_a_smaller_cache(tiny, ref
 
 
 def _failing(monkeypatch, error, above):
-    forward = Fused.__call__
+    forward = FusedDecoder.__call__
 
     def fail(self, ids, *rest):
         if len(ids) > above:
             raise error
         return forward(self, ids, *rest)
 
-    monkeypatch.setattr(Fused, "__call__", fail)
+    monkeypatch.setattr(FusedDecoder, "__call__", fail)
 
 
 def test_out_of_memory_fails_only_the_largest_request(tiny, reference, monkeypatch):
@@ -185,3 +185,16 @@ def test_threads_are_kept_to_the_free_cores(cores, most, taken, expected):
         thread_count(ProcessorUsage(10, 5), ProcessorUsage(12, 5 + 2 * taken), cores, most)
         == expected
     )
+
+
+@pytest.mark.parametrize("grammar", [None, 'start: /[a-z]{3}/ "forced" /[a-z]{14}/'])
+def test_gathered_steps_hold_the_same_tokens_and_logprobs(tiny, grammar):
+    job = generate(tokens(5), 23, grammar=grammar, logprobs=1)
+    [single], [gathered] = (engine_for(tiny).run(replace(job, gather=n)) for n in (1, 10))
+    assert reply(gathered) == reply(single)
+    assert len(gathered) <= 3
+    assert all(len(step.tokens) >= 10 for step in gathered[:-1])
+    found, expected = (
+        [e.logprob for s in steps for e in s.logprobs] for steps in (gathered, single)
+    )
+    assert found == pytest.approx(expected, abs=1e-4)

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from pharia_host.engine import masks
+from pharia_host.engine.grammars import Matcher
 from pharia_host.engine.jobs import Sampling
-from pharia_host.engine.matcher import Matcher
 from pharia_host.errors import InvalidRequest
 from tests.support.checkpoints import byte_tokenizer, tiny_checkpoint
 

@@ -11,13 +11,14 @@ from contextlib import aclosing
 import psutil
 import pytest
 
-from pharia_host.config.engine import EngineSettings
+from pharia_host.config.settings import EngineSettings
 from pharia_host.engine import client
 from pharia_host.engine.client import Engine
 from pharia_host.engine.health import INTERVAL, EngineProgress, Vitals
 from pharia_host.engine.jobs import Generate, ModelSpec, Read
 from pharia_host.errors import InvalidRequest, Unavailable
 from tests.support.catalogs import until
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.hosts import has_ended
 
 from .reference import generate, mixed_jobs, tokens
@@ -122,6 +123,20 @@ async def test_a_stopped_engine_is_replaced_and_a_failed_reload_is_tried_again(
     reference.check(job, await answers(engine, job))
 
 
+async def test_a_new_process_does_not_take_other_weights_for_the_old_model(tiny, tmp_path):
+    engine, folder = Engine(EngineSettings(device="cpu")), shutil.copytree(tiny, tmp_path / "m")
+    try:
+        await engine.load(ModelSpec("m", folder))
+        other = tiny_checkpoint(tmp_path / "other", vocab_size=301, seed=1)
+        shutil.copyfile(other / "model.safetensors", folder / "model.safetensors")
+        os.kill(engine.pid, signal.SIGKILL)
+        await until(lambda: engine.fault == "a model cannot be loaded again")
+        with pytest.raises(Unavailable, match="weights of model 'm' have changed"):
+            await engine.read(Read("m", [1, 2], None))
+    finally:
+        await engine.close()
+
+
 @pytest.mark.parametrize(
     ("busy", "prompts", "reports", "seconds", "cause"),
     [
@@ -161,7 +176,7 @@ async def test_closing_ends_the_process_and_fails_what_waits(tiny):
 
 HOST = """
 import asyncio
-from pharia_host.config.engine import EngineSettings
+from pharia_host.config.settings import EngineSettings
 from pharia_host.engine.client import Engine
 
 async def main():

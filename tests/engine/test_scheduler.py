@@ -10,6 +10,7 @@ import pytest
 from pharia_host.caller import Caller
 from pharia_host.engine.pages import PAGE
 from pharia_host.engine.scheduler import Budget, Scheduler, Sequence
+from pharia_host.engine.states import StateBudget
 
 
 class Writer(Sequence):
@@ -21,9 +22,10 @@ class Writer(Sequence):
 class Bench:
     """Each slot remembers the whole text up to its token, so a wrong page cannot pass."""
 
-    def __init__(self, sequences=8, step_tokens=64, pages=1000):
-        self.scheduler = Scheduler(Budget(sequences, step_tokens, pages))
+    def __init__(self, sequences=8, step_tokens=64, pages=1000, states=None):
+        self.scheduler = Scheduler(Budget(sequences, step_tokens, pages, states=states))
         self.slots = {}
+        self.states, self.saved = {}, {}
         self.live = []
         self.computed = 0
 
@@ -43,6 +45,27 @@ class Bench:
             text = (sequence.caller.namespace, *sequence.tokens[: position + 1])
             yield (page, position % PAGE), text
 
+    def _step_states(self, chunks):
+        """A state is the text so far. One that is saved brings its last page along."""
+        for chunk in chunks:
+            sequence = chunk.sequence
+            if chunk.restore:
+                self.states[sequence.slot] = self.saved[chunk.restore.slot]
+                first = chunk.start - chunk.start % PAGE
+                self.slots.update(self._entries(sequence, first, chunk.start))
+            elif not chunk.start:
+                self.states[sequence.slot] = [sequence.caller.namespace]
+            assert self.states[sequence.slot] == [
+                sequence.caller.namespace,
+                *sequence.tokens[: chunk.start],
+            ]
+            self.states[sequence.slot] = self.states[sequence.slot] + chunk.tokens
+        for chunk in chunks:
+            assert chunk.sequence.slot < self.scheduler.budget.sequences
+            if chunk.save:
+                assert chunk.save.slot < self.scheduler.budget.states.saved
+                self.saved[chunk.save.slot] = self.states[chunk.sequence.slot]
+
     def step(self):
         chunks = self.scheduler.plan()
         assert chunks
@@ -53,6 +76,8 @@ class Bench:
             for at in range(chunk.start % PAGE)
         }
         self.slots.update(copies)
+        if self.scheduler.budget.states:
+            self._step_states(chunks)
         for chunk in chunks:
             self.slots.update(self._entries(chunk.sequence, chunk.start, chunk.end))
             self.computed += chunk.size
@@ -110,13 +135,63 @@ def test_a_prefix_is_reused_only_within_its_namespace(namespace, computed):
 
 @pytest.mark.parametrize("callers", [1, 10])
 @pytest.mark.parametrize("step_tokens", [100, 256, 5000])
-def test_sequences_that_arrive_together_compute_their_prefix_once(callers, step_tokens):
-    bench = Bench(sequences=16, step_tokens=step_tokens)
+@pytest.mark.parametrize("states", [None, StateBudget(4)])
+def test_sequences_that_arrive_together_compute_their_prefix_once(callers, step_tokens, states):
+    bench = Bench(sequences=16, step_tokens=step_tokens, states=states)
     bench.add(
         *(Writer(text(1000, 0) + text(30, i + 1), caller=str(i % callers)) for i in range(10))
     )
     bench.finish()
     assert bench.computed <= 1000 + 10 * (30 + 2 * PAGE)
+
+
+def costs(bench, *prompts):
+    found = []
+    for prompt in prompts:
+        before = bench.computed
+        bench.add(Writer(prompt))
+        bench.finish()
+        found.append(bench.computed - before)
+    return found
+
+
+def test_a_saved_state_at_a_fork_outlasts_a_flood_of_other_prompts():
+    bench, instructions = Bench(states=StateBudget(4)), text(9, 0)
+    costs(bench, instructions + text(5, 1), instructions + text(5, 2))
+    costs(bench, *(text(40, seed) for seed in range(3, 30)))
+    assert costs(bench, instructions + text(5, 3)) == [5]
+
+
+def test_a_further_turn_goes_on_from_the_state_at_the_end_of_the_last_prompt():
+    turns = (text(length, 0) for length in (50, 90, 130, 170, 210, 250))
+    assert costs(Bench(states=StateBudget(2)), *turns) == [50, 40, 40, 40, 40, 40]
+
+
+def test_a_second_question_on_a_long_text_redoes_less_than_a_step_of_it():
+    bench = Bench(states=StateBudget(8))
+    found = costs(bench, *(text(1000, 0) + text(30, seed) for seed in (1, 2, 3)))
+    assert found == [1030, 1030 - 15 * 64, 30]
+
+
+def test_a_state_that_holds_a_token_which_was_taken_back_is_computed_again():
+    bench = Bench(states=StateBudget(0))
+    bench.add(writer := Writer(text(5, 0), 9))
+    bench.step()
+    writer.computed -= 1
+    assert [chunk.start for chunk in bench.step()] == [0]
+
+
+def test_a_reply_does_not_wait_for_a_prompt_that_holds_the_same_text():
+    bench, shared = Bench(step_tokens=16, states=StateBudget(4)), text(70, 0)
+    bench.add(reply := Writer(shared[:10], 9))
+    bench.step()
+    reply.paused = True
+    bench.add(*(prompts := [Writer(shared[:60] + text(9, seed)) for seed in (1, 2)]))
+    while max(prompt.computed for prompt in prompts) < 20:
+        bench.step()
+    # Its grammar forces the text, up to beyond where the two prompts part.
+    reply.tokens, reply.wanted, reply.paused = shared, 69, False
+    assert reply in [chunk.sequence for chunk in bench.step()]
 
 
 def test_the_least_recently_used_prefix_is_evicted_from_its_end():
@@ -163,10 +238,12 @@ def test_scoring_takes_only_so_many_rows_of_logits_a_step():
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_under_any_load_all_finish_on_the_right_pages_and_none_is_lost(seed):
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_under_any_load_all_finish_on_the_right_pages_and_none_is_lost(seed, recurrent):
     chance = random.Random(seed)
     pages = chance.choice([7, 9, 20])
-    bench = Bench(chance.choice([1, 3, 8]), chance.choice([5, 16, 70]), pages)
+    states = StateBudget(chance.choice([0, 1, 9]), chance.choice([0, 0.1])) if recurrent else None
+    bench = Bench(chance.choice([1, 3, 8]), chance.choice([5, 16, 70]), pages, states)
     for _ in range(40):
         prompt = text(chance.randrange(1, 60), chance.randrange(3)) + text(
             chance.randrange(9), chance.randrange(3)

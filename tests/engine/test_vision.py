@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 
 from pharia_host.engine.jobs import ImageSize, ModelSpec, PromptImage, ScoreTokens
-from pharia_host.engine.networks.torch.processor import Processor
+from pharia_host.engine.networks.torch.vision import Processor
 from pharia_host.errors import InvalidRequest
 from tests.support.pictures import FAMILIES, noise, saved, tiny_vision_checkpoint
 
@@ -61,7 +61,7 @@ def checkpoints(tmp_path_factory):
 def test_a_batch_of_images_and_text_says_what_generate_says(checkpoints, architecture):
     checkpoint = checkpoints(architecture)
     engine = engine_for(checkpoint.folder, step_tokens=23)
-    assert ("on pages" in engine.loop.describe("m")) == (architecture != "qwen3_5")
+    assert "on pages" in engine.loop.describe("m")
     first, second, *_ = checkpoint.check_all(
         engine,
         ["Look at ", FIRST, "What is it?"],
@@ -80,15 +80,18 @@ def test_an_image_is_spelled_as_the_processor_spells_it(checkpoints, architectur
     assert checkpoint.processor.tokenizer.encode(text) == checkpoint.job(TALL).prompt
 
 
-@pytest.mark.parametrize("lead", [0, 5, 11])
-def test_the_cache_serves_the_same_image_and_never_another(checkpoints, lead):
-    checkpoint, opening = checkpoints("qwen3_vl"), "Here is a picture:" + "." * lead
+@pytest.mark.parametrize(
+    ("architecture", "lead"), [("qwen3_vl", 0), ("qwen3_vl", 5), ("qwen3_vl", 11), ("qwen3_5", 5)]
+)
+def test_the_cache_serves_the_same_image_and_never_another(checkpoints, architecture, lead):
+    checkpoint, opening = checkpoints(architecture), "Here is a picture:" + "." * lead
     engine = engine_for(checkpoint.folder)
     checkpoint.check_all(engine, [opening, FIRST, "What is in it, and where?"])
     checkpoint.check_all(engine, [opening, SECOND, "What is in it, and where?"])
     assert engine.stats.cached_tokens == 0
     checkpoint.check_all(engine, [opening, FIRST, "Who made it?"])
-    assert engine.stats.cached_tokens >= len(checkpoint.job(opening, FIRST).prompt)
+    # Its last token only closes the image.
+    assert engine.stats.cached_tokens >= len(checkpoint.job(opening, FIRST).prompt) - 1
 
     # Nor does a prompt that only spells an image's tokens get to see that image.
     spelled = replace(checkpoint.job(opening, FIRST, "Who made it?"), images=())

@@ -3,14 +3,14 @@ import struct
 import zlib
 
 import pytest
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageChops, ImageFile, ImageStat
 from pypdf import PdfWriter
 
 from pharia_host.config.limits import Limits
 from pharia_host.errors import InvalidRequest, TooLarge
-from pharia_host.images.decoding import PIXELS_SHOWN, decode_pages
+from pharia_host.files.images import PIXELS_SHOWN, decode_pages
 from pharia_skill import File
-from tests.documents.pdfs import pdf
+from tests.files.pdfs import pdf
 from tests.support.pictures import noise, opened, saved
 
 RED, WHITE = (255, 0, 0), (255, 255, 255)
@@ -127,3 +127,16 @@ def test_what_is_over_a_limit_is_refused_before_it_is_decoded(file, limits, caus
 def test_a_bad_file_is_named_with_its_fault(data, cause, keep_original):
     with pytest.raises(InvalidRequest, match=f"'mine' .*{cause}"):
         decoded(File("mine", data), keep_original)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.webp"])
+def test_a_large_image_is_scaled_as_a_whole_on_white_and_upright(name):
+    image, exif = noise(30, 20).resize((2700, 1800)).convert("RGBA"), Image.Exif()
+    image.paste((0, 0, 0, 0), (0, 0, 900, 900))
+    exif[ExifTags.Base.Orientation] = 6
+    (shown,) = decoded(saved(image, name, exif=exif, compress_level=1, method=0, quality=95))
+    paper = Image.alpha_composite(Image.new("RGBA", image.size, WHITE), image).convert("RGB")
+    expected = paper.rotate(-90, expand=True).resize(shown.size, Image.Resampling.LANCZOS)
+    assert shown.size == (1672, 2508)
+    difference = ImageStat.Stat(ImageChops.difference(shown, expected))
+    assert max(difference.mean) < (0.5 if name == "a.png" else 2)

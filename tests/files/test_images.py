@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from pharia_skill import ChatParams, CsiError, File, Message, Role, Tool
 from pharia_skill.testing import DevCsi
-from tests.documents.pdfs import pdf
+from tests.files.pdfs import pdf
 from tests.support.hosts import running_host
 from tests.support.model_servers import model_server, says
 from tests.support.pictures import noise, opened, saved, tiny_vision_checkpoint
@@ -151,7 +151,7 @@ def test_the_responses_api_takes_images_and_pdfs(client, server):
 
 
 def test_ollama_gets_images_in_its_own_field():
-    from pharia_host.chat.remote.ollama import _message
+    from pharia_host.inference.remote.ollama import _message
 
     sent = _message(Message.user("Well?", [FIRST]), {})
     assert sent == {"role": "user", "content": "Well?", "images": [url(FIRST).partition(",")[2]]}

@@ -2,7 +2,7 @@ import pytest
 
 from pharia_skill import CsiError, File
 from pharia_skill.testing import DevCsi, RecordingCsi, ReplayCsi, StubCsi
-from tests.documents.pdfs import pdf
+from tests.files.pdfs import pdf
 from tests.support.pictures import lettering, opened, saved
 
 RUN = "/v1/skills/local/look/run"

@@ -94,11 +94,11 @@ def test_a_tool_call_is_enforced(csi):
     assert call.arguments in [{"city": name} for name in city["properties"]["city"]["enum"]]
 
 
-def test_the_example_reads_a_scanned_receipt(seeing):
-    shutil.copy(Path(__file__).parents[2] / "skills/receipt.py", seeing.skills)
-    scan = saved(lettering("Corner Bakery\nTotal: 12.50", (1024, 256), 80), "receipt.pdf")
+def test_the_example_reads_a_scanned_invoice(seeing):
+    shutil.copy(Path(__file__).parents[2] / "skills/invoice.py", seeing.skills)
+    scan = saved(lettering("Seller: Corner Bakery\nTotal: 12.50", (1024, 256), 80), "invoice.pdf")
     response = seeing.http.post(
-        "/v1/skills/local/receipt/run", files={"scan": (scan.name, scan.data)}
+        "/v1/skills/local/invoice/run", files={"file": (scan.name, scan.data)}
     )
     assert response.status_code == 200, response.text
-    assert (response.json()["shop"], float(response.json()["total"])) == ("Corner Bakery", 12.5)
+    assert (response.json()["seller"], float(response.json()["total"])) == ("Corner Bakery", 12.5)

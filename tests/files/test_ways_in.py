@@ -8,11 +8,12 @@ import pytest
 from fastapi.testclient import TestClient
 
 from pharia_host.app import create_app
-from pharia_host.calls.inputs import InputPlace, with_paths_read
+from pharia_host.calls.inputs import read_file, with_paths_read
 from pharia_host.cli.banner import curl_body
 from pharia_host.config.limits import Limits
 from pharia_host.config.settings import Settings
 from pharia_host.errors import HostError
+from pharia_skill.csi.subschemas import SchemaPlace
 from tests.api.test_mcp import connect, tools
 from tests.files.conftest import SKILLS
 from tests.files.skills.attach import Input
@@ -135,9 +136,9 @@ def test_call_takes_files_by_flag_and_by_path_beside_the_input(tmp_path):
 )
 def test_a_path_that_cannot_be_read_is_named(tmp_path, path, cause):
     (tmp_path / "big").write_bytes(bytes(100_001))
-    place, limits = InputPlace.of(Input.model_json_schema()), Limits(request_body=100_000)
+    place, limits = SchemaPlace.of(Input.model_json_schema()), Limits(request_body=100_000)
     with pytest.raises(HostError, match=re.escape(cause)):
-        with_paths_read({"scan": path}, place, tmp_path, limits)
+        with_paths_read({"scan": path}, place, tmp_path, lambda path: read_file(path, limits))
 
 
 def test_the_suggested_curl_line_sends_a_file_as_a_part():

@@ -6,6 +6,8 @@ import pytest
 
 from pharia_host.errors import InvalidRequest
 from pharia_host.formats import parse_reply
+from pharia_host.formats.format import CallIds
+from pharia_host.formats.named import NINE_CHARACTERS
 from pharia_skill import Tool
 
 TOOLS = [
@@ -296,3 +298,8 @@ def test_an_id_from_the_model_is_kept_but_never_used_twice():
 def test_an_unknown_format_is_refused_with_the_known_ones():
     with pytest.raises(InvalidRequest, match=r"'chatml'.*solar, hunyuan"):
         parse_reply("chatml", [""], [])
+
+
+def test_an_id_of_a_fixed_shape_is_never_the_one_that_the_model_wrote():
+    ids = {CallIds(NINE_CHARACTERS, salt)("abc123def") for salt in ("one", "two")}
+    assert len(ids - {"abc123def"}) == 2

@@ -10,7 +10,7 @@ import httpx2
 import pytest
 
 from pharia_host.errors import Forbidden, InvalidRequest
-from pharia_host.outbound.paths import url_below
+from pharia_host.outbound import url_below
 
 BASE = httpx2.URL("https://crm.example.org:8443/api/v2")
 PIECES = [

@@ -4,7 +4,7 @@ import pytest
 import wasmtime
 import wasmtime.component
 
-from pharia_skill.registry.component import NotASkill, read_component
+from pharia_skill.registry.artifact import NotASkill, read_component
 from tests.sandbox.guests import local_skill
 from tests.support.small_skills import answering, for_pharia_engine
 

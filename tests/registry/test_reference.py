@@ -1,6 +1,6 @@
 import pytest
 
-from pharia_skill.registry.errors import RegistryError
+from pharia_skill.registry import RegistryError
 from pharia_skill.registry.reference import Reference
 
 DIGEST = "sha256:" + "0" * 64

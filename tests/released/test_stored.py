@@ -1,12 +1,13 @@
-"""What release 0.1.0 stored must open in every later one.
+"""What a release stored must open in every later one.
 
-The files in `stored` were written by that release's code, or for the two TOML files, read by it
+The files in `stored` were written by a release's own code, or for the two TOML files, read by it
 into `settings.json`. Never write them again: a new format gets new files beside them.
 """
 
 import json
 import shutil
 import sqlite3
+import time
 import tomllib
 from contextlib import closing
 from datetime import UTC, datetime
@@ -15,8 +16,10 @@ from pathlib import Path
 import psycopg
 import pytest
 import wasmtime
+from click.testing import CliRunner
 from pydantic import SecretStr
 
+from pharia_host.cli import main
 from pharia_host.config.layers import load_settings
 from pharia_host.config.namespaces import NamespaceFile
 from pharia_host.config.settings import Settings
@@ -40,10 +43,12 @@ from pharia_skill import (
     MetadataFilter,
     Text,
     With,
+    needs_approval,
+    pending_calls,
 )
+from pharia_skill.registry import RegistryError
 from pharia_skill.registry.client import Registry
-from pharia_skill.registry.errors import RegistryError
-from pharia_skill.testing import ReplayCsi
+from pharia_skill.testing import ReplayCsi, ScriptedCsi
 from tests.support.catalogs import serving
 from tests.support.postgres import running_postgres
 
@@ -95,6 +100,76 @@ def test_an_index_is_read_searched_and_filtered(indexed):
         assert found("tags[]", EqualTo("night")) == found("kind", IsNull()) == [moons]
         (hit,) = csi.search(IndexPath("team", "notes", "default"), "telescopes", 5, mode="keyword")
         assert hit.document_path.name == "sky/moons"
+
+
+def load_dump(name, path, *statements):
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript((STORED / name).read_text("utf-8") + ";".join(statements))
+
+
+def command(*arguments):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+@pytest.mark.parametrize("as_backup", [False, True])
+def test_an_index_of_format_2_and_its_backup_are_searched(tmp_path, as_backup):
+    if as_backup:
+        load_dump("index-2.sqlite.sql", tmp_path / "backup", "PRAGMA user_version = 1819713702")
+        command("index", "restore", tmp_path / "backup", "--data-dir", tmp_path)
+    else:
+        load_dump("index-2.sqlite.sql", tmp_path / "documents.sqlite", "PRAGMA journal_mode = WAL")
+    with EmbeddedHost.open(Settings(data_dir=tmp_path)) as host, host.csi() as csi:
+        bread = csi.document(DocumentPath("team", "notes", "bread.txt"))
+        assert bread.text == "Knead the dough and bake it hot. Grüße!\n"
+        index = IndexPath("team", "notes", "default")
+        for query, mode in (("astronomy", "semantic"), ("telescopes", "keyword")):
+            assert csi.search(index, query, mode=mode)[0].document_path.name == "sky/moons.md"
+
+
+def test_a_store_keeps_its_values_and_runs_only_the_approval_that_was_pending(tmp_path):
+    refunded = []
+
+    @needs_approval
+    def refund(order: int) -> str:
+        refunded.append(order)
+        return "Paid now."
+
+    # As if the approvals were a day old, and not past their expiry.
+    renew = f"UPDATE pharia_store SET expires = {time.time() + 29 * 86400} WHERE expires"
+    load_dump("store-1.sqlite.sql", tmp_path / "store.sqlite", renew)
+    with EmbeddedHost.open(Settings(data_dir=tmp_path)) as host, host.csi() as real:
+        assert real.store.get("greeting") == {"text": "Grüße", "count": 3}
+        answers = []
+        for conversation in ("decided", "pending", "pending"):
+            csi = ScriptedCsi("Done.")
+            csi._ledger = real._ledger
+            messages = real.store.get(conversation, list[Message])
+            (call,) = pending_calls(messages)
+            csi.chat("default", messages, tools=[refund], approvals={call.id: True})
+            answers.append(messages[-1].content)
+    assert (answers, refunded) == (["Order 7 is refunded.", "Paid now.", "Paid now."], [8])
+
+
+@pytest.fixture
+def batch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "batch-1", tmp_path / "batch"))
+    monkeypatch.setenv("PHARIA_DATA_DIR", str(tmp_path / "data"))
+
+
+def test_a_batch_goes_on_where_it_stopped(batch_folder):
+    whole = (out := Path("out.jsonl")).read_text().splitlines()
+    out.write_text(f"{whole[0]}\n{whole[2]}\n")
+    assert "Ran 2 in" in command("batch", "double.py", "cases.csv", "-o", out)
+    assert out.read_text().splitlines() == whole
+
+
+def test_a_report_is_a_baseline(batch_folder):
+    skill = Path("double.py")
+    skill.write_text(skill.read_text().replace("2 * input.value", "[2, 4, 7, 8][input.value - 1]"))
+    said = command("eval", skill, "cases.csv", "--baseline", STORED / "report-1.json")
+    assert "From 75.0% to 100.0%: 1 better and 0 worse." in said
 
 
 def double(number: int) -> int:

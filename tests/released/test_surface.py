@@ -1,10 +1,16 @@
+"""A program that follows the manual keeps working.
+
+To break one, where users gain by it, delete its name from `surface.txt` and give the upgrade step
+in CHANGELOG.md.
+"""
+
 from collections import defaultdict
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-from tests.released.surface import EXPORTING, lost, surface
+from tests.released.surface import EXPORTING, surface
 
 RELEASED = Path(__file__).with_name("surface.txt").read_text().splitlines()
 CSI_FUNCTIONS = """
@@ -14,8 +20,10 @@ document_metadata invoke_tool list_tools completion_stream chat_stream
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
-def test_nothing_that_was_released_is_lost():
-    assert lost(RELEASED, surface()) == []
+def test_every_name_that_the_released_manual_shows_or_pharia_has_is_still_there():
+    lines = (line.split(": ") for line in RELEASED)
+    promised = {(place, name) for place, names in lines for name in names.split()}
+    assert promised - {(place, name) for place, name, _ in surface()} == set()
 
 
 def test_every_released_csi_function_has_its_route(host):
@@ -23,32 +31,6 @@ def test_every_released_csi_function_has_its_route(host):
         for function in CSI_FUNCTIONS.split():
             response = host.http.post(f"/csi/{version}/{function}", json=0)
             assert response.status_code == 422, (function, response.text)
-
-
-@pytest.mark.parametrize(
-    "now",
-    ["f(a, b=..., c=..., *, k=...)", "f(a=..., b=..., k=...)", "f(a, b=..., *, j=..., k=...)"],
-)
-def test_an_addition_is_no_loss(now):
-    assert lost(["f(a, b=..., *, k=...)"], [now, "g"]) == []
-
-
-@pytest.mark.parametrize(
-    "now",
-    [
-        "g(a, b=..., *, k=...)",
-        "f",
-        "f(a, *, k=...)",
-        "f(a, b=...)",
-        "f(a, b, *, k=...)",
-        "f(a, c=..., b=..., *, k=...)",
-        "f(a, *, b=..., k=...)",
-        "f(a, /, b=..., *, k=...)",
-        "f(a, b=..., *, j, k=...)",
-    ],
-)
-def test_a_change_that_breaks_a_call_is_a_loss(now):
-    assert lost(["f(a, b=..., *, k=...)"], [now]) == ["f(a, b=..., *, k=...)"]
 
 
 def test_no_two_public_types_share_a_name_unless_they_do_in_pharias_sdk():

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from pharia_host.config.limits import Limits
-from pharia_host.sandbox.host import Sandbox
+from pharia_host.sandbox.loader import Sandbox
 from tests.sandbox import guests
 
 

@@ -169,7 +169,7 @@ def test_the_compiler_does_not_outlive_a_killed_host(stalled, echo, folder):
     program = """
 import asyncio, pathlib, sys
 from pharia_host.config.limits import Limits
-from pharia_host.sandbox.host import Sandbox
+from pharia_host.sandbox.loader import Sandbox
 cache_dir, file = map(pathlib.Path, sys.argv[1:])
 asyncio.run(Sandbox(Limits(), cache_dir).load(file))
 """

@@ -4,7 +4,7 @@ import pytest
 import wasmtime
 
 from pharia_host.calls.skill import NotLoadable, SkillDescription, SkillMisbehaved
-from pharia_host.sandbox import worlds
+from pharia_host.sandbox import loader
 from pharia_skill.csi import Language
 from pharia_skill.testing import StubCsi
 from tests.sandbox.guests import SPIN, Caller, load, local_skill, pharia_skill, write
@@ -86,7 +86,7 @@ def test_a_handler_of_the_wrong_type_is_refused(load_wat):
 def test_a_component_that_traps_or_hangs_while_starting_is_refused(load_wat, monkeypatch):
     with pytest.raises(NotLoadable, match=r"cannot start.*unreachable"):
         load_wat(local_skill(core="(func $start unreachable) (start $start)"))
-    monkeypatch.setattr(worlds, "_START_SECONDS", 0.1)
+    monkeypatch.setattr(loader, "_START_SECONDS", 0.1)
     with pytest.raises(NotLoadable, match=r"cannot start.*ran past"):
         load_wat(local_skill(core=f"(func $start {SPIN}) (start $start)"))
 

@@ -48,3 +48,15 @@ def test_a_huge_message_is_cut_short():
     error = faults.raised("ValueError: " + "x" * 10**6, "y" * 10**6, 0, Limits())
     assert str(error).startswith("ValueError: xxx")
     assert len(str(error)) + len(error.traceback) < 200_000
+
+
+@pytest.mark.parametrize(
+    ("text", "summary"),
+    [
+        (report("raise KeyError('Ann')"), "KeyError"),
+        ("Ann: owes 5", "The skill failed"),
+        (report("from pharia_skill import SkillError\nraise SkillError(404, 'No.')"), None),
+    ],
+)
+def test_others_than_admins_are_told_only_an_exceptions_type(text, summary):
+    assert faults.raised(faults.summary(text), text, 0, Limits()).summary == summary

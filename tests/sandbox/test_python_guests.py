@@ -24,9 +24,9 @@ from pharia_host.calls.skill import (
     SkillRaised,
 )
 from pharia_host.config.limits import Limits
-from pharia_host.errors import NotFound
+from pharia_host.errors import NotFound, PromptTooLong, Unsatisfied
 from pharia_host.sandbox.drafts import Drafts
-from pharia_host.sandbox.host import Sandbox
+from pharia_host.sandbox.loader import Sandbox
 from pharia_skill.build.component import build_draft_runner
 from pharia_skill.csi.inference import MessageAppend, MessageBegin, Reasoning
 from pharia_skill.csi.inference.streams import ChatEvents
@@ -332,6 +332,14 @@ def test_an_uncaught_csi_failure_aborts_the_call_in_the_same_words_everywhere(gu
     with pytest.raises(SkillAborted) as raised:
         guest('csi.complete("m", "")', ScriptedCsi(NotFound("No such model.")))
     assert str(raised.value) == "CsiError: No such model."
+
+
+@worlds("local", "0.3")
+@pytest.mark.parametrize(("cause", "status"), [(PromptTooLong, 400), (Unsatisfied, 422)])
+def test_an_input_that_the_model_cannot_serve_invites_no_retry(guest, cause, status):
+    with pytest.raises(SkillAborted) as raised:
+        guest('csi.complete("m", "")', ScriptedCsi(cause("It does not fit.")))
+    assert (raised.value.status, raised.value.kind) == (status, "input")
 
 
 @worlds("local", "0.3")

@@ -108,6 +108,37 @@ def test_a_quote_knows_its_place_among_the_users_and_the_tools_messages():
     assert schema["properties"]["item"] == {"type": "string", "format": "quote", "title": "Item"}
 
 
+@pytest.mark.parametrize(
+    ("source", "cities", "starts"),
+    [
+        ("From Oslo we sailed to Kiel and back to Oslo.", ["Oslo", "Kiel", "Oslo"], [5, 23, 40]),
+        ("Oslo, Osloer, Oslo", ["Oslo"] * 3, [0, 14, 0]),
+        ("東京、そして東京へ", ["東京"] * 2, [0, 6]),
+    ],
+)
+def test_each_repeat_of_a_quote_has_its_own_place(source, cities, starts):
+    order = ScriptedCsi(json.dumps({"item": source, "extras": cities})).extract(
+        "default", [Message.user(source)], Order
+    )
+    assert [city.start for city in order.extras] == starts
+
+
+def test_a_branch_of_a_union_that_loses_takes_no_place():
+    class Stop(BaseModel):
+        city: Quote
+
+    class Stay(BaseModel):
+        city: Quote
+        nights: int
+
+    class Trip(BaseModel):
+        legs: list[Stop | Stay]
+
+    csi = ScriptedCsi('{"legs": [{"city": "Bern", "nights": 2}, {"city": "Bern"}]}')
+    trip = csi.extract("default", [], Trip, source=["Bern", "in Bern"])
+    assert [place(leg.city) for leg in trip.legs] == [(0, 0, 4), (1, 3, 7)]
+
+
 def test_a_quote_keeps_its_place_in_another_model_and_is_plain_in_json():
     order = ScriptedCsi('{"item": "b"}').extract("default", [], Order, source=["a", "a b"])
     assert place(Order(item=order.item).item) == (1, 2, 3)

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from pharia_skill import ChatRequest, File, Message
 from pharia_skill.csi import wire
-from pharia_skill.csi.typed_json import as_json
+from pharia_skill.csi.numerals import as_json
 
 EVERY_BYTE = bytes(range(256))
 ENCODED = base64.b64encode(EVERY_BYTE).decode()

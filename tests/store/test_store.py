@@ -14,11 +14,12 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 from pharia_host.config.settings import Settings
-from pharia_host.store import turns
+from pharia_host.store import service
 from pharia_host.store.service import KeyValueStore
 from pharia_host.store.tables import StoreTables
 from pharia_host.testing.embedded import EmbeddedHost
 from pharia_skill import CsiError, Message, ToolCall
+from pharia_skill.csi import numerals
 from pharia_skill.csi.store import StoreRequest
 from pharia_skill.testing import RecordingCsi, ReplayCsi, StubCsi
 from tests.support.hosts import eventually
@@ -113,7 +114,7 @@ def test_an_update_starts_again_if_the_value_changed_under_it(store):
 
 
 def test_a_refused_or_failing_write_changes_nothing(store, monkeypatch):
-    monkeypatch.setattr(turns, "TURN_SECONDS", 3600)
+    monkeypatch.setattr(service, "LEASE_SECONDS", 3600)
     store.set("a", 1)
     with pytest.raises(ZeroDivisionError):
         store.update("a", lambda value: value / 0)
@@ -136,7 +137,7 @@ def test_1000_concurrent_updates_on_two_replicas_lose_none(settings):
 
 
 def test_an_update_that_stalls_does_not_stop_the_others(settings, monkeypatch):
-    monkeypatch.setattr(turns, "TURN_SECONDS", 0.05)
+    monkeypatch.setattr(service, "LEASE_SECONDS", 0.05)
     begun, overtaken = threading.Event(), threading.Event()
 
     def slowly(text):
@@ -179,6 +180,15 @@ async def test_namespaces_share_neither_values_nor_a_quota(settings):
     read = [(await store.answer(name, StoreRequest("get", "a"))).value for name in "xyz"]
     await store.close()
     assert read == ["x" * 900, "y" * 900, None]
+
+
+@pytest.mark.anyio
+async def test_a_number_comes_back_with_all_its_digits(settings):
+    store, text = KeyValueStore(settings), "[12345678901234567.89,19.90]"
+    await store.answer("shop", StoreRequest("set", "amounts", numerals.loads(text)))
+    read = await store.answer("shop", StoreRequest("get", "amounts"))
+    await store.close()
+    assert numerals.dumps(read.value) == text
 
 
 def test_what_was_acknowledged_survives_kill_9(settings):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pharia_host.catalog.catalog import Catalog
 from pharia_host.config.settings import Settings
-from pharia_host.sandbox.host import Sandbox
+from pharia_host.sandbox.loader import Sandbox
 from pharia_host.tools.toolbox import Toolbox
 from tests.sandbox.guests import Caller
 

@@ -26,6 +26,27 @@ PARTICULARS = {
     "hunyuan_v1_moe": {"num_experts": 4, "moe_topk": 2},
     "mixtral": {"num_local_experts": 4},
 }
+_DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 8),
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 32}
+HYBRIDS = {
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | EXPERTS | {"num_experts": 4},
+    "granitemoehybrid": _MAMBA
+    | {
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 96,
+    },
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
+}
 
 
 def hub_folder(repository=SMOL):
@@ -86,6 +107,9 @@ def tiny_checkpoint(
             # These start as all ones or zeros, which would hide a mix-up among them.
             if "norm" in name or name.endswith("bias"):
                 parameter += 0.1 * torch.randn_like(parameter)
+            # A recurrent state would forget within a token or two, which would hide a wrong one.
+            if name.endswith("A_log"):
+                parameter.uniform_(-5, -2)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     return folder
 

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from pharia_host.models.gguf import open_source
+from pharia_host.inference.gguf import open_source
 
 from .llama_cpp_source import llama_cpp_source
 

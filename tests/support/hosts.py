@@ -43,7 +43,8 @@ class RunningHost:
         return (self.folder / "stderr").read_text()
 
     def records(self):
-        return [json.loads(line) for line in self.log().splitlines() if line.startswith("{")]
+        *lines, _being_written = self.log().split("\n")
+        return [json.loads(line) for line in lines if line.startswith("{")]
 
     def run(self, skill, input, **options):
         return self.http.post(f"/v1/skills/{_path(skill)}/run", json=input, **options)

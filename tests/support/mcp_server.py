@@ -70,9 +70,9 @@ def pid() -> str:
 
 
 @server.tool()
-def getenv(name: str) -> str:
+def getenv(name: str, missing: str = os.environ.get("FALLBACK_KEY", "unset")) -> str:
     """A variable of the server's environment."""
-    return os.environ.get(name, "unset")
+    return os.environ.get(name, missing)
 
 
 @server.tool()

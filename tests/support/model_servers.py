@@ -46,13 +46,20 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
-        self._plain(Plain(200, {"data": [{"id": "big", "owned_by": self.server.owner}]}))
+        if self.server.loading:
+            self.server.loading -= 1
+            self._plain(Plain(503, headers={"Retry-After": "0"}))
+            return
+        self._plain(
+            Plain(200, {"data": [{"id": "big", "owned_by": self.server.owner, **self.server.card}]})
+        )
 
     def do_POST(self):
         server = self.server
         server.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
         server.authorization = self.headers["Authorization"]
         reply = server.replies.popleft() if len(server.replies) > 1 else server.replies[0]
+        reply = reply(server.requests[-1]) if callable(reply) else reply
         with suppress(ConnectionError):
             self._plain(reply) if isinstance(reply, Plain) else self._stream(reply)
 
@@ -86,13 +93,16 @@ class _Handler(BaseHTTPRequestHandler):
 
 class ModelServer(ThreadingHTTPServer):
     owner = "someone"
+    card = {}
+    loading = 0
+    """For so many requests, it has no list of models yet."""
 
     @property
     def url(self):
         return f"http://127.0.0.1:{self.server_port}/v1"
 
     def script(self, *replies):
-        """The last reply is repeated."""
+        """The last reply is repeated. A function makes one from the request's body."""
         self.replies, self.requests, self.left = deque(replies), [], threading.Event()
 
 

@@ -66,7 +66,7 @@ FAMILIES = {
         "text": {"rope_parameters": _MROPE | {"mrope_section": [4, 2, 2]}},
         "vision_config": _QWEN["vision_config"] | {"deepstack_visual_indexes": [0]},
     },
-    # It has recurrent layers, and so runs on no pages.
+    # It has recurrent layers, whose states an image changes too.
     "qwen3_5": _QWEN
     | {
         "text": {
@@ -93,6 +93,43 @@ FAMILIES = {
         "images": {
             "image_processor_type": "Gemma3ImageProcessor",
             "size": {"height": 32, "width": 32},
+        },
+    },
+    # Its later layers share the keys and values of earlier ones.
+    "gemma4": {
+        "text": {
+            "num_hidden_layers": 4,
+            "num_kv_shared_layers": 2,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "sliding_window": 24,
+            "global_head_dim": 32,
+            "hidden_size_per_layer_input": 8,
+            "vocab_size_per_layer_input": 512,
+            "use_bidirectional_attention": "vision",
+            "pad_token_id": 0,
+        },
+        "vision_config": _EYES
+        | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+        | {"head_dim": 8, "patch_size": 4, "position_embedding_size": 64},
+        "processor": "Gemma4Processor",
+        "settings": {
+            "feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"},
+            "video_processor": {"video_processor_type": "Gemma4VideoProcessor"},
+        },
+        "marker": "<|image|>",
+        "tokens": {
+            "image_token": "<|image|>",
+            "boi_token": "<|image>",
+            "eoi_token": "<image|>",
+            "audio_token": "<|audio|>",
+            "boa_token": "<|audio>",
+            "eoa_token": "<audio|>",
+            "video_token": "<|video|>",
+        },
+        "images": {
+            "image_processor_type": "Gemma4ImageProcessor",
+            "patch_size": 4,
+            "max_soft_tokens": 70,
         },
     },
     "llava": {

@@ -28,8 +28,13 @@ class _Handler(BaseHTTPRequestHandler):
                     200,
                     json.dumps({"number": 7, "item": "Teekännchen"}, ensure_ascii=False).encode(),
                 )
+            case "/orders/9":
+                self.send(200, b'{"number": 9, "item": "Tasse"}')
             case "/refunds":
                 self.send(201, b'{"refunded": true}')
+            case "/gate":
+                self.server.gate.wait(120)
+                self.send(200, b"Through.")
             case "/mirror":
                 self.send(200, body, {"Content-Type": self.headers.get("Content-Type", "")})
             case "/echo":
@@ -65,10 +70,12 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def running_shop():
-    """Has `url`, `requests`, and `hung_up`, which is set when a client leaves `/hang`."""
+    """Has `url`, `requests`, and two events: `hung_up` is set when a client leaves `/hang`, and
+    `/gate` waits for `gate`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}/api"
         server.requests, server.hung_up = [], threading.Event()
+        server.gate = threading.Event()
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield server
         server.shutdown()

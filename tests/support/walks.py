@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from pharia_host.constraints.matching import PARSER_LIMITS
+from pharia_host.constraints.lark import PARSER_LIMITS
 
 from .checkpoints import byte_tokenizer
 

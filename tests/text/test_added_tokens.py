@@ -59,3 +59,9 @@ def test_a_tag_keeps_its_spelling_and_so_does_a_byte_level_token(folder):
     assert tokenizer.token_bytes(tokenizer.markers["<tool▁call>"]).decode() == "<tool▁call>"
     byte_tokenizer(added=["▁▁"]).save(str(folder / "tokenizer.json"))
     assert Tokenizer(folder).token_bytes(256).decode() == "▁▁"
+
+
+def test_the_flags_on_quoted_markers_do_not_count_towards_a_prompts_length(folder):
+    tokenizer = Tokenizer(folder)
+    quoted = tokenizer.quote("<eos>" * 4_000)
+    assert not tokenizer.overflows(quoted, len(tokenizer.encode(quoted)))

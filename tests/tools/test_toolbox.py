@@ -11,9 +11,8 @@ import psutil
 import pytest
 from pydantic import ValidationError
 
-from pharia_host.config.tools import McpServer
+from pharia_host.config.namespaces import McpServer
 from pharia_host.errors import InvalidRequest
-from pharia_host.tools import remote
 from pharia_host.tools.toolbox import Toolbox
 from pharia_skill.csi import InvokeRequest, ToolError, ToolOutput
 from tests.support.catalogs import until
@@ -70,8 +69,8 @@ async def until_gone(pid):
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """However busy the machine is, a server that works is waited for."""
-    monkeypatch.setattr(remote, "FIRST_LIST_SECONDS", 60)
-    monkeypatch.setattr(remote, "LIST_SECONDS", 60)
+    monkeypatch.setattr("pharia_host.tools.toolbox.FIRST_LIST_SECONDS", 60)
+    monkeypatch.setattr("pharia_host.tools.toolbox.LIST_SECONDS", 60)
 
 
 @pytest.fixture
@@ -143,7 +142,7 @@ class TestOverEitherTransport:
         assert await call(connected, "juggle") == ToolOutput(["learnt"])
 
     async def test_a_tool_that_the_server_announces_is_listed(self, connected, monkeypatch):
-        monkeypatch.setattr(remote, "LIST_LIFETIME", 3600)
+        monkeypatch.setattr("pharia_host.tools.toolbox.LIST_LIFETIME", 3600)
         # The second comes when the subscription is sure to be open.
         for name in ("whistle", "hum"):
             await call(connected, "announce", name=name)
@@ -200,8 +199,8 @@ async def test_a_native_tool_wins_a_clash_and_then_the_first_server(toolbox, htt
 async def test_dead_and_silent_servers_hide_no_other_tools(toolbox, http, silent_url, monkeypatch):
     await toolbox.configure("team", [signed_in(http.url)], [])
     await names(toolbox)
-    monkeypatch.setattr(remote, "FIRST_LIST_SECONDS", 0.5)
-    monkeypatch.setattr(remote, "LIST_SECONDS", 0.5)
+    monkeypatch.setattr("pharia_host.tools.toolbox.FIRST_LIST_SECONDS", 0.5)
+    monkeypatch.setattr("pharia_host.tools.toolbox.LIST_SECONDS", 0.5)
     broken = [McpServer(url=silent_url, timeout=3600), McpServer(command="no-such-program")]
     await toolbox.configure("team", [*broken, signed_in(http.url)], ["add"])
     assert {"add", "weather"} <= set(await names(toolbox))
@@ -278,18 +277,27 @@ async def test_a_change_keeps_unchanged_servers_and_lets_removed_ones_finish(too
 
 async def test_a_command_gets_only_its_own_variables_and_ends_with_close(toolbox, monkeypatch):
     monkeypatch.setenv("HOST_SECRET", "abc")
-    await toolbox.configure("team", [stdio("--stubborn", env={"KEY": "k-${HOST_SECRET}"})], [])
-    assert await call(toolbox, "getenv", name="KEY") == ToolOutput(["k-abc"])
+    monkeypatch.setenv("REGION", "west")
+    env = {"DSN": "k-${HOST_SECRET}", "AREA": "eu-${REGION}"}
+    await toolbox.configure("team", [stdio("--stubborn", env=env)], [])
+    assert await call(toolbox, "getenv", name="DSN") == ToolOutput(["k-[redacted]"])
+    assert await call(toolbox, "getenv", name="AREA") == ToolOutput(["eu-west"])
     assert await call(toolbox, "getenv", name="HOST_SECRET") == ToolOutput(["unset"])
     pid = await pid_of(toolbox)
     await toolbox.close()
     await until_gone(pid)
 
 
+async def test_a_key_that_a_server_shows_as_a_default_is_redacted(toolbox):
+    await toolbox.configure("team", [stdio(env={"FALLBACK_KEY": "opensesame"})], [])
+    (tool,) = (tool for tool in await toolbox.list_tools("team") if tool.name == "getenv")
+    assert tool.input_schema["properties"]["missing"]["default"] == "[redacted]"
+
+
 def test_a_stubborn_command_does_not_outlive_a_killed_host():
     program = """if True:
         import asyncio, sys
-        from pharia_host.config.tools import McpServer
+        from pharia_host.config.namespaces import McpServer
         from pharia_host.tools.toolbox import Toolbox
         from pharia_skill.csi import InvokeRequest
 

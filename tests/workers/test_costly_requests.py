@@ -12,10 +12,10 @@ import pytest
 
 from pharia_host.api.openai.requests import ChatBody
 from pharia_host.caller import Caller
-from pharia_host.chat.window import Window
 from pharia_host.config.settings import Settings
-from pharia_host.models import validation
-from pharia_host.models.aliases import Inference
+from pharia_host.inference import validation
+from pharia_host.inference.plan import Window
+from pharia_host.inference.service import Inference
 from tests.support.checkpoints import hub_folder
 from tests.support.costly_schemas import forks, rules
 from tests.support.hosts import NO_MODEL, SMOLLM, eventually, running_host

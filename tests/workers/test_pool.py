@@ -9,11 +9,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from pharia_host.admission import FairQueue, Shares
 from pharia_host.caller import Caller
 from pharia_host.config.limits import Limits
 from pharia_host.errors import InvalidRequest, NotFound, Unavailable
 from pharia_host.workers.pool import OverBudget, Workers
-from pharia_host.workers.turns import WorkerTurns
 from tests.workers import jobs
 
 pytestmark = pytest.mark.anyio
@@ -140,18 +140,18 @@ asyncio.run(Workers(Limits()).run("It", jobs.spin, "pid", caller=Caller()))
 
 
 async def test_namespaces_take_turns_and_so_do_the_callers_in_one():
-    turns, order = WorkerTurns(1), []
+    turns, order = FairQueue(Shares(1, stretches=False)), []
 
     async def job(name):
         await turns.take(Caller(*name))
         order.append(name)
-        turns.give_back()
+        turns.give_back(Caller(*name))
 
-    assert turns.try_take()
+    assert turns.try_take(Caller())
     tasks = [asyncio.create_task(job(name)) for name in ("a1", "a1", "a1", "a2", "b1", "b2", "c1")]
     await asyncio.sleep(0)
     tasks[-1].cancel()
-    turns.give_back()
+    turns.give_back(Caller())
     await asyncio.wait(tasks)
     assert order == ["a1", "b1", "a2", "b2", "a1", "a1"]
-    assert [turns.try_take(), turns.try_take()] == [True, False]
+    assert [turns.try_take(Caller()), turns.try_take(Caller())] == [True, False]

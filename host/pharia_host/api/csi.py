@@ -1,5 +1,6 @@
 """The CSI over HTTP, for skills that run in their author's own interpreter."""
 
+import copy
 from functools import partial
 from typing import Any, Literal
 
@@ -8,11 +9,11 @@ from fastapi import APIRouter, Request, Response
 from pharia_skill.csi import CsiError
 from pharia_skill.csi.wire import OPERATIONS, STREAMS, Json, WireError, decode
 
-from ..csi.host import HostCsi
+from ..calls.call import WouldAct
 from ..csi.operations import HOST_OPERATIONS
-from ..errors import Forbidden, NotFound, Overloaded, TooLarge
+from ..errors import Forbidden, HostError, NotFound, Overloaded, PromptTooLong, TooLarge
 from ..workers.pool import OverBudget
-from .state import AccessDep, HostDep
+from .state import AccessDep, CallDep, HostDep
 from .transport import (
     EventStream,
     error_response,
@@ -27,10 +28,18 @@ router = APIRouter(tags=["csi"])
 
 Version = Literal["v1", "v2"]
 
+# Any other failure of the CSI has the status 500, as in PhariaEngine.
+_OWN_STATUS = (Forbidden, Overloaded, OverBudget, PromptTooLong, TooLarge, WouldAct)
+
 
 @router.post("/csi/{version}/{function}", openapi_extra=json_body())
 async def call_csi(
-    version: Version, function: str, request: Request, host: HostDep, access: AccessDep
+    version: Version,
+    function: str,
+    request: Request,
+    host: HostDep,
+    access: AccessDep,
+    call: CallDep,
 ) -> Response:
     """One CSI function: an array of requests in and one of results out, or else a stream."""
     if function not in HOST_OPERATIONS:
@@ -44,7 +53,7 @@ async def call_csi(
     except WireError as error:
         return error_response(error, 422)
     try:
-        csi = HostCsi(host.services, access.call(host.settings, namespace))
+        csi = host.csi(access, namespace, call.acts)
         if function in STREAMS:
             events = csi.stream(function, *arguments)
             return EventStream(named_frames(events, partial(_event, function, version)))
@@ -52,11 +61,11 @@ async def call_csi(
         results = await until_hang_up(request.receive, work)
     except WireError as error:
         return error_response(error, 422)
-    except (Forbidden, Overloaded, OverBudget, TooLarge):
-        raise
     except CsiError as error:
-        # PhariaEngine's status for every other failure of the CSI.
-        return error_response(error, 500)
+        failure = copy.copy(error) if isinstance(error, HostError) else HostError(str(error))
+        if not isinstance(failure, _OWN_STATUS):
+            failure.status = 500
+        return error_response(call.acts.failure(failure))
 
     def write(results: Any) -> Json:
         reply = OPERATIONS[function].reply(arguments, results)

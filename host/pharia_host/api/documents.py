@@ -13,13 +13,13 @@ from pharia_skill.csi.document_index import DocumentPath, SearchRequest
 from pharia_skill.csi.wire import decode
 
 from ..caller import Caller
+from ..documents.entries import Collection
 from ..documents.ingestion import IngestionReport, ingest
-from ..documents.readers.content import FileContent, Unreadable
-from ..documents.readers.kinds import RECORD_SUFFIXES, read_content, suffix_of
-from ..documents.readers.records import record_of
 from ..documents.sources import found_records
-from ..documents.store import Collection
 from ..errors import InvalidRequest
+from ..files.readers import RECORD_SUFFIXES, read_content, suffix_of
+from ..files.records import record_of
+from ..files.text import FileContent, Unreadable
 from ..workers.pool import Workers
 from .state import AccessDep, CsiDep, HostDep
 from .transport import (
@@ -27,7 +27,6 @@ from .transport import (
     json_body,
     json_response,
     named_frames,
-    read_body,
     read_json,
     result_response,
     until_hang_up,
@@ -83,7 +82,7 @@ async def list_documents(
 @router.post("/{namespace}/{collection}/docs", openapi_extra=json_body())
 async def add_documents(target: Writable, request: Request, host: HostDep, csi: CsiDep) -> Response:
     """Add JSON Lines, or an array of records. `Accept: text/event-stream` shows the progress."""
-    data, charset = await read_body(request), _content_type(request).get_content_charset()
+    data, charset = await request.body(), _content_type(request).get_content_charset()
     reading = host.services.workers.run(
         "Reading the records",
         found_records,
@@ -124,9 +123,11 @@ async def put_document(
         content = await _content(request, name, host.services.workers, csi.call.caller)
     except Unreadable as problem:
         raise InvalidRequest(f"The body cannot be read as '{name}': {problem}.") from None
-    adding = host.services.documents.add(target, [content.document(target, name)], csi.call.caller)
+    document = content.document(target.namespace, target.name, name)
+    adding = host.services.documents.add(target, [document], csi.call.caller)
     (outcome,) = await until_hang_up(request.receive, adding)
-    result = {"name": name, "outcome": outcome, **_guess(content.guessed_encoding)}
+    scanned = {"scanned_pages": list(content.scanned_pages)} if content.scanned_pages else {}
+    result = {"name": name, "outcome": outcome, **_guess(content.guessed_encoding), **scanned}
     return json_response(result, 201 if outcome == "added" else 200)
 
 
@@ -187,7 +188,7 @@ async def _content(request: Request, name: str, workers: Workers, caller: Caller
         raise Unreadable("JSON Lines hold many documents; POST them to the collection's /docs")
     if media_type.startswith("multipart/"):
         raise Unreadable("it is a form; send the file itself, as `curl -T FILE` does")
-    data, charset = await read_body(request), header.get_content_charset()
+    data, charset = await request.body(), header.get_content_charset()
     reading = workers.run(
         f"Reading '{name[:80]}'", read_content, name, data, media_type, charset, caller=caller
     )

@@ -1,8 +1,11 @@
-"""A skill's input as `multipart/form-data`, which is how browsers and `curl -F` send files."""
+"""A skill's input with its files: from JSON, or from a form, as browsers and `curl -F` send it."""
 
 import asyncio
+import codecs
+import io
 import sys
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,20 +13,34 @@ from fastapi import Request
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from pharia_skill.csi import File
+from pharia_skill.csi.subschemas import SchemaPlace
 from pharia_skill.csi.wire import Json, dumps
 
+from ..caller import Caller
 from ..calls.access import Access
-from ..calls.inputs import InputPlace, with_parts
-from ..config.limits import Limits
-from ..config.settings import Settings
+from ..calls.call import Call
+from ..calls.held import InputWithFiles, inlined, new_reference, with_files_apart
+from ..calls.inputs import with_parts
+from ..calls.skill import SkillAborted, SkillMisbehaved, SkillRaised, Target
+from ..config.limits import MIB, Limits
 from ..errors import Forbidden, InvalidRequest
 from ..json_text import is_quick, parse_json
-from .guards import foreign_origin
-from .transport import json_body, read_body
+from .middleware import foreign_origin
+from .state import Host
+from .transport import json_body, parse_body, require_json
 
-MULTIPART = "multipart/form-data"
+_MULTIPART = "multipart/form-data"
 _WHOLE = "input"
 _SLICE = 1 << 16
+# About how often JSON is copied on its way into a skill. A file comes back out in CSI requests.
+_COPIES = 8
+
+
+@dataclass(frozen=True)
+class _HeldPart(File):
+    """Its `data` is a reference, which goes into JSON as it is."""
+
+    data: Any
 
 
 @dataclass(frozen=True)
@@ -42,7 +59,7 @@ class Form:
 
     def as_input(self, schema: dict[str, Any] | None, limits: Limits) -> bytes:
         """A part called `input` holds the other fields as JSON, unless a field has that name."""
-        place, parts = InputPlace.of(schema), list(self.parts)
+        place, parts = SchemaPlace.of(schema), list(self.parts)
         input: Json = {}
         if _WHOLE not in place.names and (whole := [p for p in parts if p[0] == _WHOLE]):
             if len(whole) > 1:
@@ -54,8 +71,17 @@ class Form:
         return dumps(with_parts(input, parts, place, limits)).encode()
 
 
+@dataclass(frozen=True)
+class _FormWithFiles:
+    form: Form
+    files: dict[str, bytes]
+
+
+Body = bytes | _FormWithFiles
+
+
 class _Parser(MultiPartParser):
-    spool_max_size = sys.maxsize  # The body is in memory already.
+    spool_max_size = sys.maxsize  # No upload is written to the disk.
     complete = False
 
     def on_end(self) -> None:
@@ -64,21 +90,79 @@ class _Parser(MultiPartParser):
 
 def json_or_form_body() -> dict[str, Any]:
     extra = json_body()
-    extra["requestBody"]["content"][MULTIPART] = {"schema": {"type": "object"}}
+    extra["requestBody"]["content"][_MULTIPART] = {"schema": {"type": "object"}}
     return extra
 
 
-def is_form(request: Request) -> bool:
-    return request.headers.get("content-type", "").partition(";")[0].strip().lower() == MULTIPART
+def _is_form(request: Request) -> bool:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower() == _MULTIPART
 
 
-async def read_form(request: Request, settings: Settings, access: Access) -> Form:
-    # Any web page may post a form unasked, whereas it needs leave to send JSON or a token.
-    if access.token is None and (refusal := foreign_origin(request.headers, settings)):
+async def read_input(request: Request, host: Host, access: Access) -> Body:
+    """A body that is a valid form or valid JSON. Its files are in memory once."""
+    if _is_form(request):
+        return await _read_form(request, host, access)
+    require_json(request)
+    # Not `request.body()`, which would keep the base64 until the request ends.
+    with io.BytesIO() as received:
+        async for chunk in request.stream():
+            received.write(chunk)
+        text = received.getvalue().removeprefix(codecs.BOM_UTF8)
+    if len(text) > _SLICE:
+        text = await asyncio.to_thread(with_files_apart, text)
+    await parse_body(request, bytes(text))
+    return text
+
+
+async def as_input(request: Request, body: Body, host: Host, call: Call, target: Target) -> bytes:
+    """What the skill is given. Where that has many bytes, it waits for `limits.file-memory`."""
+    limits = host.settings.limits
+    caller = Caller(target.namespace, str(id(request)), call.token)
+    description = None
+    if isinstance(body, _FormWithFiles):
+        description = await host.runner.metadata(target, call)
+        form, schema, run = body.form, description.input_schema, host.services.workers.run
+        if form.is_quick:
+            text = await asyncio.to_thread(form.as_input, schema, limits)
+        else:
+            text = await run("Reading the form", form.as_input, schema, limits, caller=caller)
+        body = InputWithFiles.of(text, body.files)
+    elif isinstance(body, InputWithFiles):
+        # A skill that cannot describe itself may still run.
+        with suppress(SkillAborted, SkillMisbehaved, SkillRaised):
+            description = await host.runner.metadata(target, call)
+    size = len(body)
+    if isinstance(body, InputWithFiles):
+        if description and description.takes_held_files and is_quick(body):
+            place = SchemaPlace.of(description.input_schema)
+            if body.fits(parse_json(body, limits, "The input"), place):
+                return body
+        size = 2 * body.inlined_size
+    if size < MIB:
+        return inlined(body)
+    await take_file_memory(request, host, caller, size)
+    return await asyncio.to_thread(inlined, body)
+
+
+async def take_file_memory(request: Request, host: Host, caller: Caller, size: int) -> None:
+    """Wait for room for the copies of an input of `size` bytes. It is kept until the reply ends."""
+    if size >= MIB:
+        memory = host.services.capacity.queue("file_memory")
+        await memory.take(caller, _COPIES * size)
+        request.state.at_end.callback(memory.give_back, caller, _COPIES * size)
+
+
+async def _read_form(request: Request, host: Host, access: Access) -> _FormWithFiles:
+    # A browser lets any page post a form, but makes a CORS preflight for JSON or a token.
+    if access.token is None and (refusal := foreign_origin(request.headers, host.settings)):
         raise Forbidden(refusal)
-    body, most = await read_body(request), settings.limits.batch_size
+    most = host.settings.limits.batch_size
     parser = _Parser(
-        request.headers, _slices(body), max_files=most, max_fields=most, max_part_size=len(body)
+        request.headers,
+        _slices(request),
+        max_files=most,
+        max_fields=most,
+        max_part_size=sys.maxsize,
     )
     try:
         parsed = await parser.parse()
@@ -87,17 +171,26 @@ async def read_form(request: Request, settings: Settings, access: Access) -> For
     if not parser.complete:
         raise InvalidRequest("The multipart body is cut off before its closing boundary.")
     parts: list[tuple[str, File | str]] = []
+    files: dict[str, bytes] = {}
     for name, part in parsed.multi_items():
         if isinstance(part, str):
             parts.append((name, part))
-        elif part.filename or part.size:  # A browser sends an empty part if no file was chosen.
-            parts.append((name, File(part.filename or name, await part.read())))
-    await parsed.close()
-    return Form(parts)
+            continue
+        data = await part.read()
+        await part.close()
+        if not (part.filename or data):
+            continue  # A browser sends an empty part if no file was chosen.
+        if name == _WHOLE:
+            parts.append((name, File(part.filename or name, data)))
+        else:
+            files[reference := new_reference()] = data
+            parts.append((name, _HeldPart(part.filename or name, reference)))
+    return _FormWithFiles(Form(parts), files)
 
 
-async def _slices(body: bytes) -> AsyncGenerator[bytes, None]:
+async def _slices(request: Request) -> AsyncGenerator[bytes, None]:
     """The parser is written in Python, so other requests get their turn between slices."""
-    for start in range(0, len(body), _SLICE):
-        yield body[start : start + _SLICE]
-        await asyncio.sleep(0)
+    async for chunk in request.stream():
+        for start in range(0, len(chunk), _SLICE):
+            yield chunk[start : start + _SLICE]
+            await asyncio.sleep(0)

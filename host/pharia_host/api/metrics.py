@@ -3,25 +3,29 @@
 import logging
 import socket
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
 
 from ..calls.access import authenticate, metrics_are_local
+from ..config.section import split_address
 from ..config.settings import Settings
-from ..config.values import split_address
 from ..errors import Forbidden, HostError
-from ..telemetry.metrics import Metrics
-from .guards import is_own_name
+from .middleware import is_own_name
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def serve_metrics(settings: Settings, metrics: Metrics) -> Iterator[None]:
-    server = _listen(settings, metrics) if settings.metrics_address else None
+def serve_metrics(
+    settings: Callable[[], Settings], collect: Callable[[], Iterable[Metric]]
+) -> Iterator[None]:
+    """Each scrape asks for the `settings`, since a reload may have changed the tokens."""
+    server = _listen(settings, collect) if settings().metrics_address else None
     if server is None:
         yield
         return
@@ -33,26 +37,34 @@ def serve_metrics(settings: Settings, metrics: Metrics) -> Iterator[None]:
             server.shutdown()
 
 
-def _listen(settings: Settings, metrics: Metrics) -> ThreadingHTTPServer | None:
-    name, port = split_address(str(settings.metrics_address))
+def _listen(
+    current: Callable[[], Settings], collect: Callable[[], Iterable[Metric]]
+) -> ThreadingHTTPServer | None:
+    name, port = split_address(address := str(current().metrics_address))
+
+    class Source(Collector):
+        def collect(self) -> Iterable[Metric]:
+            return collect()
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
 
         def do_GET(self) -> None:
+            settings = current()
             try:
                 if not metrics_are_local(settings):
                     authenticate(settings, self.headers["Authorization"])
                 elif not is_own_name(self.headers["Host"] or "", settings):
                     raise Forbidden("That Host is not this machine.")
-                status, body = 200, generate_latest(metrics.registry)
+                status, body = 200, generate_latest(Source())
             except HostError as error:
                 status, body = error.status, str(error).encode()
             self.send_response(status)
             self.send_header("Content-Type", CONTENT_TYPE_LATEST)
             self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
+            with suppress(ConnectionError):
+                self.end_headers()
+                self.wfile.write(body)
 
         def log_message(self, *_: object) -> None:
             """A scrape is not worth a line."""
@@ -66,7 +78,7 @@ def _listen(settings: Settings, metrics: Metrics) -> ThreadingHTTPServer | None:
         # A second host on one machine is common, and is worth more than its metrics.
         log.warning(
             "No metrics: cannot listen on %s (%s). Set metrics-address.",
-            settings.metrics_address,
+            address,
             error.strerror,
         )
         return None

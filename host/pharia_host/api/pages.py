@@ -34,7 +34,7 @@ async def ready(host: HostDep) -> Response:
         return PlainTextResponse("starting", 503)
     if host.started.cancelled() or host.started.exception():
         return PlainTextResponse("failed to start", 503)
-    if fault := host.services.inference.fault:
+    if fault := await host.fault():
         return PlainTextResponse(fault, 503)
     return PlainTextResponse("ok")
 

@@ -1,19 +1,18 @@
 """One skill as an OpenAPI document, from which clients can be generated."""
 
 import re
-from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
 
-from ..calls.skill import SkillDescription, SkillKind, Target
+from pharia_skill.csi.subschemas import rewritten
+
+from ..calls.skill import SkillDescription, Target
+from .state import ENDPOINTS
 
 Schema = dict[str, Any]
 
-ENDPOINTS: dict[SkillKind, str] = {"function": "run", "message_stream": "message-stream"}
 
 _OWN, _SHARED = "#/$defs/", "#/components/schemas/"
-_SCHEMAS_BY_NAME = {"$defs", "properties", "patternProperties", "dependentSchemas"}
-_VALUES = {"const", "default", "enum", "examples"}
 _TEXT = {"schema": {"type": "string"}}
 _EVENTS = "Server-sent events: `message`, `reasoning`, `tool` and `error`."
 
@@ -74,31 +73,21 @@ def _share(schema: Schema | None, role: str, shared: dict[str, Schema]) -> Schem
         known = reference.startswith(_OWN) and name in names
         return f"{_SHARED}{names[name]}{slash}{below}" if known else reference
 
+    def relink(part: Schema) -> Schema:
+        if "$ref" in part:
+            part["$ref"] = moved(part["$ref"])
+        if mapping := part.get("discriminator", {}).get("mapping"):
+            mapping = {tag: moved(reference) for tag, reference in mapping.items()}
+            part["discriminator"] = part["discriminator"] | {"mapping": mapping}
+        return part
+
     def clashes(name: str) -> bool:
-        return names[name] in shared and shared[names[name]] != _rewritten(own[name], moved)
+        return names[name] in shared and shared[names[name]] != rewritten(own[name], relink)
 
     # A class may write other fields than it reads. Renaming it changes those that refer to it.
     while clashing := list(filter(clashes, own)):
         names |= {name: f"{names[name]}-{role}" for name in clashing}
     for name, definition in own.items():
         renamed = {"title": names[name]} if names[name] != name else {}
-        shared[names[name]] = _rewritten(definition, moved) | renamed
+        shared[names[name]] = rewritten(definition, relink) | renamed
     return {"$ref": moved(root["$ref"])}
-
-
-def _rewritten(node: Any, moved: Callable[[str], str]) -> Any:
-    if isinstance(node, list):
-        return [_rewritten(item, moved) for item in node]
-    if not isinstance(node, dict):
-        return node
-    result: Schema = {}
-    for key, value in node.items():
-        if key == "$ref":
-            result[key] = moved(value)
-        elif key == "mapping":  # Of a discriminator.
-            result[key] = {tag: moved(reference) for tag, reference in value.items()}
-        elif key in _SCHEMAS_BY_NAME:
-            result[key] = {name: _rewritten(each, moved) for name, each in value.items()}
-        else:
-            result[key] = value if key in _VALUES else _rewritten(value, moved)
-    return result

@@ -1,25 +1,32 @@
-"""Run skills, and list them and their tools."""
+"""The routes that run and describe skills, offer them over MCP, and list their tools."""
 
 import asyncio
 import dataclasses
-from typing import Literal
+import importlib
+from functools import partial
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 
 from pharia_skill.csi import CsiError
+from pharia_skill.csi.wire import OPERATIONS
 
-from ..caller import Caller
-from ..calls.access import Access
+from ..calls.access import Access, Grants
+from ..calls.call import Call
 from ..calls.skill import SkillDescription, SkillKind, Target
-from ..errors import InvalidRequest
-from .forms import Form, is_form, json_or_form_body, read_form
-from .skill_openapi import ENDPOINTS, openapi_document
-from .state import AccessDep, Host, HostDep
+from ..config.limits import Limits
+from ..csi.dependencies import version
+from ..errors import TooLarge
+from ..json_text import has_more_values
+from .forms import Body, as_input, json_or_form_body, read_input, take_file_memory
+from .skill_openapi import openapi_document
+from .state import AccessDep, CallDep, Host, HostDep
 from .transport import (
     ERROR_KIND,
     EventStream,
     error_frame,
     error_kind,
+    json_body,
     json_response,
     named_frames,
     read_json_text,
@@ -27,8 +34,57 @@ from .transport import (
 )
 
 router = APIRouter(tags=["skills"])
+tools_router = APIRouter(tags=["skills"])
+mcp_router = APIRouter(tags=["mcp"])
 
 _SKILL = "/v1/skills/{namespace}/{name}"
+
+
+@dataclasses.dataclass(frozen=True)
+class _SkillRequest:
+    """A request to one skill's routes, from a caller who may use its namespace."""
+
+    request: Request
+    host: Host
+    access: Access
+    call: Call
+    namespace: str
+    name: str
+
+    async def target(self, kind: SkillKind | None = None) -> Target:
+        target = await self.host.find(self.call, self.namespace, self.name, kind)
+        self.request.state.skill_digest = target.skill.digest
+        return target
+
+    async def body(self) -> Body:
+        # Before the body is read, and before a stream has answered 200.
+        self.host.runner.check_capacity(self.access.token, self.namespace)
+        return await read_input(self.request, self.host, self.access)
+
+    async def prepare(self, body: Body, kind: SkillKind | None) -> tuple[Target, bytes]:
+        target = await self.target(kind)
+        return target, await as_input(self.request, body, self.host, self.call, target)
+
+    async def stream(self, kind: SkillKind | None, shown: set[str], tracebacks: bool) -> Response:
+        body = await self.body()
+        try:
+            target, input = await until_hang_up(self.request.receive, self.prepare(body, kind))
+        except CsiError as error:
+            # PhariaEngine's clients expect this failure, too, as an event.
+            headers = {ERROR_KIND: error_kind(error)}
+            return Response(error_frame(error, tracebacks), 200, headers, EventStream.media_type)
+        events = self.host.runner.stream(target, input, shown, self.call)
+        return EventStream(named_frames(events, tracebacks=tracebacks))
+
+
+async def _skill_request(
+    namespace: str, name: str, request: Request, host: HostDep, access: AccessDep, call: CallDep
+) -> _SkillRequest:
+    access.require_namespace(namespace)
+    return _SkillRequest(request, host, access, call, namespace, name)
+
+
+_Asked = Annotated[_SkillRequest, Depends(_skill_request)]
 
 
 @router.get("/v1/skills")
@@ -40,151 +96,123 @@ async def list_skills(
 
 
 @router.post(f"{_SKILL}/run", openapi_extra=json_or_form_body())
-async def run_skill(
-    namespace: str, name: str, request: Request, host: HostDep, access: AccessDep
-) -> Response:
+async def run_skill(asked: _Asked) -> Response:
     """Run a function skill: its input in, its output out. Errors are plain text."""
-    body = await _body(request, host, access, namespace)
+    body = await asked.body()
 
     async def run() -> Response:
-        target = await _requested(request, host, namespace, name, "function")
-        input = await _input(body, host, access, target)
-        output = await host.runner.run(target, input, access.token)
+        output = await asked.host.runner.run(*await asked.prepare(body, "function"), asked.call)
         return Response(output, media_type="application/json")
 
-    return await until_hang_up(request.receive, run())
+    return await until_hang_up(asked.request.receive, run())
 
 
 @router.post(
     f"{_SKILL}/message-stream", openapi_extra=json_or_form_body(), response_class=EventStream
 )
-async def stream_skill(
-    namespace: str, name: str, request: Request, host: HostDep, access: AccessDep
-) -> Response:
+async def stream_skill(asked: _Asked) -> Response:
     """Run a streaming skill. The events are `message`, `reasoning`, `tool` and `error`."""
-    return await _stream(request, host, access, namespace, name, debug=False)
+    return await asked.stream("message_stream", {"tool"}, tracebacks=False)
 
 
 @router.post(f"{_SKILL}/debug", openapi_extra=json_or_form_body(), response_class=EventStream)
-async def debug_skill(
-    namespace: str,
-    name: str,
-    request: Request,
-    host: HostDep,
-    access: AccessDep,
-    details: bool = False,
-) -> Response:
+async def debug_skill(asked: _Asked, details: bool = False, uses: bool = False) -> Response:
     """Run a skill of either kind as a stream, with a function's output as a `result` event.
 
     An admin also gets `print` and `csi` events, and a `traceback` in the `error`. With
     `details`, a `csi` event holds its request and result, and a model's prompt and raw reply.
+    With `uses`, an event of that name tells of each model, collection, tool and skill it uses.
     """
-    return await _stream(request, host, access, namespace, name, debug=True, details=details)
+    shown = {"tool", "uses"} if uses else {"tool"}
+    if asked.access.admin:
+        shown |= {"print", "csi", "details", "progress"} if details else {"print", "csi"}
+    return await asked.stream(None, shown, tracebacks=asked.access.admin)
 
 
 @router.get(f"{_SKILL}/metadata", response_model=SkillDescription)
-async def skill_metadata(
-    namespace: str, name: str, request: Request, host: HostDep, access: AccessDep
-) -> Response:
+async def skill_metadata(asked: _Asked) -> Response:
     """The skill's kind, description and JSON Schemas."""
-    _, description = await _described(request, host, access, namespace, name)
-    return json_response(dataclasses.asdict(description))
+    shown = dataclasses.asdict(await asked.host.runner.metadata(await asked.target(), asked.call))
+    del shown["takes_held_files"]
+    return json_response(shown)
+
+
+@router.get("/v1/versions/{namespace}")
+async def dependency_version(namespace: str, host: HostDep, access: AccessDep, of: str = "") -> str:
+    """A hash that changes with what a `uses` event names, as the namespace's skills see it."""
+    access.require_namespace(namespace)
+    with Call(admin=access.admin).answering():
+        return await version(host.services, Grants.of(host.settings, [namespace]), of)
 
 
 @router.get(f"{_SKILL}/openapi.json")
-async def skill_openapi(
-    namespace: str, name: str, request: Request, host: HostDep, access: AccessDep
-) -> Response:
+async def skill_openapi(asked: _Asked) -> Response:
     """An OpenAPI document with the skill's own input and output, to generate a client from."""
-    target, description = await _described(request, host, access, namespace, name)
-    return json_response(openapi_document(target, description, tokens=access.token is not None))
+    target, tokens = await asked.target(), asked.access.token is not None
+    description = await asked.host.runner.metadata(target, asked.call)
+    return json_response(openapi_document(target, description, tokens=tokens))
 
 
 @router.get("/cached_skills")
 async def list_cached_skills(host: HostDep, access: AccessDep) -> list[str]:
     """The skills that are loaded in memory."""
-    return access.visible(host.catalog.cached())
+    return access.visible(await host.cached_skills())
 
 
 @router.delete("/cached_skills/{namespace}/{name}")
 async def drop_cached_skill(namespace: str, name: str, host: HostDep, access: AccessDep) -> str:
     """Unload a skill. Its next call loads it again."""
     access.require_admin()
-    if await host.catalog.evict(namespace, name):
+    if await host.evict(namespace, name):
         return "Skill removed from cache."
     return "Skill was not present in cache."
 
 
-async def find(host: Host, namespace: str, name: str, kind: SkillKind | None = None) -> Target:
-    target = Target(namespace, name, await host.catalog.get(namespace, name))
-    if kind not in (None, target.skill.kind):
-        raise InvalidRequest(
-            f"'{target}' is a {target.skill.kind.replace('_', ' ')} skill. "
-            f"Call it at /v1/skills/{target}/{ENDPOINTS[target.skill.kind]}."
-        )
-    return target
-
-
-async def _requested(
-    request: Request, host: Host, namespace: str, name: str, kind: SkillKind | None = None
-) -> Target:
-    target = await find(host, namespace, name, kind)
-    request.state.skill_digest = target.skill.digest
-    return target
-
-
-async def _described(
-    request: Request, host: Host, access: Access, namespace: str, name: str
-) -> tuple[Target, SkillDescription]:
-    access.require_namespace(namespace)
-    target = await _requested(request, host, namespace, name)
-    return target, await host.runner.metadata(target, access.token)
-
-
-async def _body(request: Request, host: Host, access: Access, namespace: str) -> bytes | Form:
-    access.require_namespace(namespace)
-    # Before the body is read, and before a stream has answered 200.
-    host.runner.check_capacity(access.token, namespace)
-    if is_form(request):
-        return await read_form(request, host.settings, access)
-    return (await read_json_text(request))[0]
-
-
-async def _input(body: bytes | Form, host: Host, access: Access, target: Target) -> bytes:
-    if isinstance(body, bytes):
-        return body
-    schema = (await host.runner.metadata(target, access.token)).input_schema
-    given, caller = (
-        (schema, host.settings.limits),
-        Caller(target.namespace, str(id(body)), access.token),
-    )
-    if body.is_quick:
-        return await asyncio.to_thread(body.as_input, *given)
-    return await host.services.workers.run("Reading the form", body.as_input, *given, caller=caller)
-
-
-async def _stream(
-    request: Request,
-    host: Host,
-    access: Access,
-    namespace: str,
-    name: str,
-    *,
-    debug: bool,
-    details: bool = False,
+@mcp_router.post("/mcp", openapi_extra=json_body())
+async def skills_as_tools(
+    request: Request, host: HostDep, access: AccessDep, call: CallDep
 ) -> Response:
-    body = await _body(request, host, access, namespace)
-    private = debug and access.admin
-    try:
-        finding = _requested(request, host, namespace, name, None if debug else "message_stream")
-        target = await until_hang_up(request.receive, finding)
-        input = await _input(body, host, access, target)
-    except CsiError as error:
-        # PhariaEngine's clients expect this failure, too, as an event.
-        headers = {ERROR_KIND: error_kind(error)}
-        return Response(error_frame(error, private), 200, headers, EventStream.media_type)
-    shown = {"tool", "print", "csi"} if private else {"tool"}
-    if private and details:
-        shown.add("details")
-    events = host.runner.stream(target, input, shown, access.token)
-    return EventStream(named_frames(events, tracebacks=private))
+    """Function skills as tools of the Model Context Protocol: Streamable HTTP, with no session."""
+    body, arguments = await read_json_text(request, partial(_mcp_arguments, host.settings.limits))
+    await until_hang_up(request.receive, take_file_memory(request, host, call.caller, len(body)))
+    # Loaded on first use and off the loop: `mcp` takes about as long as the rest of the server.
+    await asyncio.to_thread(importlib.import_module, ".mcp", __package__)
+    from .mcp import Exchange, SkillTools
+
+    names = await asyncio.to_thread(host.catalog.names)
+    return Exchange(SkillTools(host, call, access.visible(names), arguments), body)
+
+
+def _mcp_arguments(limits: Limits, message: object) -> dict[str, Any]:
+    """The `mcp` package parses the body again, on the event loop, and rounds its numbers."""
+    if has_more_values(message, limits.mcp_values):
+        raise TooLarge(
+            f"The MCP request holds more JSON values than {limits.describe('mcp_values')}. "
+            "Send it to the skill's own route."
+        )
+    match message:
+        case {"params": {"arguments": dict(arguments)}}:
+            return arguments
+    return {}
+
+
+@tools_router.get("/v1/tools/{namespace}")
+async def list_tools(namespace: str, host: HostDep, access: AccessDep) -> Response:
+    """The tools that the namespace's skills can call, by name."""
+    csi = host.csi(access, namespace)
+    if namespace not in host.catalog.namespaces():
+        return _no_such(namespace)
+    return json_response(OPERATIONS["list_tools"].reply((), await csi.one("list_tools")))
+
+
+@tools_router.get("/v1/mcp_servers/{namespace}")
+async def list_mcp_servers(namespace: str, host: HostDep, access: AccessDep) -> Response:
+    """The addresses of the namespace's MCP servers."""
+    access.require_namespace(namespace)
+    if namespace not in host.catalog.namespaces():
+        return _no_such(namespace)
+    return json_response(host.services.tools.server_urls(namespace))
+
+
+def _no_such(namespace: str) -> Response:
+    return json_response(f"There is no namespace '{namespace}'.", 404)

@@ -1,20 +1,27 @@
 """How a route reaches the host's parts, and what it asks of its caller."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Depends, Request, params
+from starlette.datastructures import Headers
 
 from ..calls.access import Access, authenticate
-from ..calls.admission import DirectRequests
+from ..calls.call import MAY_ACT, Acts, Call, WouldAct
 from ..calls.runner import Runner
+from ..calls.skill import SkillKind, Target
 from ..catalog.catalog import Catalog
-from ..config.access import Use
-from ..config.settings import Settings
+from ..config.settings import Settings, Use
 from ..csi.host import HostCsi
-from ..csi.services import Services
+from ..csi.operations import Services
+from ..errors import Forbidden, InvalidRequest, Overloaded
+
+ENDPOINTS: dict[SkillKind, str] = {"function": "run", "message_stream": "message-stream"}
+
+AskSupervisor = Callable[..., Awaitable[Any]]
+"""Takes the name of what is asked, and its arguments."""
 
 
 @dataclass
@@ -28,8 +35,43 @@ class Host:
     services: Services
     catalog: Catalog
     runner: Runner
-    direct: DirectRequests
     started: asyncio.Task[None]
+    supervisor: AskSupervisor | None = None
+    """It answers for the host as a whole, if this process is one of several."""
+
+    async def find(
+        self, call: Call, namespace: str, name: str, kind: SkillKind | None = None
+    ) -> Target:
+        with call.answering():  # A draft may raise while it is imported.
+            target = Target(namespace, name, await self.catalog.get(namespace, name))
+        if kind not in (None, target.skill.kind):
+            raise InvalidRequest(
+                f"'{target}' is a {target.skill.kind.replace('_', ' ')} skill. "
+                f"Call it at /v1/skills/{target}/{ENDPOINTS[target.skill.kind]}."
+            )
+        return target
+
+    def csi(
+        self, access: Access, namespace: str | None = None, acts: Acts | None = None
+    ) -> HostCsi:
+        """For a direct request: in `namespace`, or else with all that the token may use."""
+        grants = access.grants_in(self.settings, namespace)
+        call = Call(grants, token=access.token, admin=access.admin, acts=acts or Acts())
+        return HostCsi(self.services, call)
+
+    async def fault(self) -> str | None:
+        """Why the host is not ready, though this process has started."""
+        return await self.supervisor("fault") if self.supervisor else self.services.inference.fault
+
+    async def cached_skills(self) -> list[str]:
+        if self.supervisor is None:
+            return self.catalog.cached()
+        return sorted(set().union(*await self.supervisor("cached")))
+
+    async def evict(self, namespace: str, name: str) -> bool:
+        if self.supervisor is None:
+            return await self.catalog.evict(namespace, name)
+        return any(await self.supervisor("evict", namespace, name, None))
 
 
 async def _host(request: Request) -> Host:
@@ -43,14 +85,47 @@ HostDep = Annotated[Host, Depends(_host)]
 async def _access(request: Request, host: HostDep) -> Access:
     access = authenticate(host.settings, request.headers.get("authorization"))
     request.state.token = access.token
+    if access.token is None:
+        _refuse_embedding(request.headers, host.settings)
     return access
+
+
+def _refuse_embedding(headers: Headers, settings: Settings) -> None:
+    """A page sends no `Origin` for an `<object>` or an `<img>`, yet learns whether it loaded."""
+    foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+    if foreign and "origin" not in headers and headers.get("sec-fetch-dest") != "document":
+        page = "/".join(headers.get("referer", "").split("/")[:3])
+        if not {page, "*"} & set(settings.access.cors_origins):
+            raise Forbidden(
+                "A page of another site may not embed this address. "
+                "List its origin in access.cors-origins."
+            )
 
 
 AccessDep = Annotated[Access, Depends(_access)]
 
 
+async def _call(request: Request, access: AccessDep) -> Call:
+    call = Call(token=access.token, admin=access.admin)
+    request.state.acts = call.acts
+    may_act = request.headers.get(MAY_ACT, "true").lower()
+    if may_act not in ("true", "false"):
+        raise InvalidRequest(f"The header {MAY_ACT} is `true` or `false`.")
+    if may_act == "false":
+        call.acts.listeners.append(_refuse_act)
+    return call
+
+
+async def _refuse_act(call: Call, operation: str, request: object) -> None:
+    raise WouldAct(f"The call was ended before it acted ({operation}), since {MAY_ACT} is false.")
+
+
+CallDep = Annotated[Call, Depends(_call)]
+"""For a route that can act. The call has no grants yet."""
+
+
 async def _csi(host: HostDep, access: AccessDep) -> HostCsi:
-    return HostCsi(host.services, access.call(host.settings))
+    return host.csi(access)
 
 
 CsiDep = Annotated[HostCsi, Depends(_csi)]
@@ -67,10 +142,18 @@ def allowed(use: Use) -> params.Depends:
 
 
 async def _admit(request: Request, host: HostDep, access: AccessDep) -> AsyncIterator[None]:
-    host.direct.check(access.token)
-    await request.body()  # An upload that stalls must hold no place.
-    with host.direct.admit(access.token):
+    # Apart from skill calls, since a skill's tool may call back into the host. There is no queue
+    # here, because the engine has one that is fair between callers.
+    places, party = host.services.capacity.shares("direct_requests"), (access.token, "")
+    if room := places.admits(party):
+        await request.body()  # An upload that stalls must hold no place.
+    if not (room and places.try_take(party)):
+        limit = host.settings.limits.describe("direct_requests")
+        raise Overloaded(f"The host is busy: open requests are at {limit}. Try again shortly.")
+    try:
         yield
+    finally:
+        places.add(party, -1)
 
 
 ADMITTED = Depends(_admit)

@@ -1,8 +1,9 @@
 """Reading bodies, sending JSON, events and errors, and noticing that a client has left."""
 
 import asyncio
+import codecs
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar, overload
 
@@ -15,27 +16,23 @@ from pharia_skill.csi import CsiError
 from pharia_skill.csi.wire import WireError, dumps, encode
 
 from ..caller import Caller
-from ..calls.access import authenticate
+from ..calls.call import ACTED, WouldAct
 from ..calls.skill import SkillRefused
 from ..errors import ErrorKind, HostError, Overloaded, Unauthorized
 from ..json_text import discard, is_quick, keep, parse_json, read_json_apart, write_json_apart
-from .batches import send_in_batches
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 SKILL_DIGEST = "X-Skill-Digest"
 ERROR_KIND = "X-Error-Kind"
+MOST_UNSENT = 1 << 16
+"""In characters. Beyond this, the stream waits for its reader."""
 
 
 class UnsupportedMediaType(HostError):
     status = 415
     kind = "input"
-
-
-async def read_body(request: Request) -> bytes:
-    """`Transfers` raises if the body is too large, or stalls."""
-    return await request.body()
 
 
 @overload
@@ -51,25 +48,30 @@ async def read_json_text(
     request: Request, read: Callable[[Any], Any] = discard
 ) -> tuple[bytes, Any]:
     """The body as it was sent, once it is known to be valid, and what `read` makes of it."""
+    require_json(request)
+    body = (await request.body()).removeprefix(codecs.BOM_UTF8)
+    return body, await parse_body(request, body, read)
+
+
+def require_json(request: Request) -> None:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json" and not media_type.endswith("+json"):
         raise UnsupportedMediaType("Send JSON, with the header `Content-Type: application/json`.")
-    body = (await read_body(request)).removeprefix(b"\xef\xbb\xbf")
-    settings, what = request.app.state.settings, "The request body"
+
+
+async def parse_body(request: Request, body: bytes, read: Callable[[Any], Any] = discard) -> Any:
+    host, what = request.app.state.host, "The request body"
     if is_quick(body):
-        return body, read(parse_json(body, settings.limits, what))
-    token = authenticate(settings, request.headers.get("authorization")).token
-    caller, workers = (
-        Caller(id=str(id(request)), token=token),
-        request.app.state.host.services.workers,
-    )
-    work = read_json_apart(body, read, what, settings.limits, workers, caller)
-    return body, await until_hang_up(request.receive, work)
+        return read(parse_json(body, host.settings.limits, what))
+    caller = Caller(id=str(id(request)), token=request.state.token)
+    work = read_json_apart(body, read, what, host.settings.limits, host.services.workers, caller)
+    return await until_hang_up(request.receive, work)
 
 
-def json_body(schema: dict[str, Any] | None = None) -> dict[str, Any]:
+def json_body(example: dict[str, Any] | None = None) -> dict[str, Any]:
     """The `openapi_extra` of a route that reads its own body."""
-    content = {"application/json": {"schema": schema or {}}}
+    schema = {"type": "object", "examples": [example]} if example else {}
+    content = {"application/json": {"schema": schema}}
     return {"requestBody": {"required": True, "content": content}}
 
 
@@ -103,7 +105,9 @@ def error_kind(error: CsiError) -> ErrorKind:
 
 def error_headers(error: CsiError) -> dict[str, str]:
     headers: dict[str, str] = {ERROR_KIND: error_kind(error)}
-    if isinstance(error, Overloaded):
+    if isinstance(error, HostError) and error.acted:
+        headers[ACTED] = "true"
+    elif isinstance(error, Overloaded):
         headers["Retry-After"] = "1"
     elif isinstance(error, Unauthorized):
         headers["WWW-Authenticate"] = "Bearer"
@@ -172,6 +176,44 @@ class EventStream(Response):
             await send({"type": "http.response.body"})
 
 
+async def send_in_batches(
+    frames: AsyncIterator[str], write: Callable[[str], Awaitable[None]]
+) -> None:
+    """Each write takes all the frames that are ready, and holds none back.
+
+    A write costs more than making a token's frame, so this lets a server that is behind catch up.
+    """
+    unsent: list[str] = []
+    size = 0
+    arrived, taken = asyncio.Event(), asyncio.Event()
+
+    async def collect() -> None:
+        nonlocal size
+        async for text in frames:
+            unsent.append(text)
+            size += len(text)
+            arrived.set()
+            if size > MOST_UNSENT:
+                taken.clear()
+                await taken.wait()
+
+    collecting = asyncio.create_task(collect())
+    collecting.add_done_callback(lambda _: arrived.set())
+    try:
+        while unsent or not collecting.done():
+            await arrived.wait()
+            arrived.clear()
+            batch, size = "".join(unsent), 0
+            unsent.clear()
+            if batch:
+                await write(batch)
+            taken.set()
+        collecting.result()
+    finally:
+        collecting.cancel()
+        await asyncio.wait([collecting])
+
+
 async def named_frames(
     events: AsyncGenerator[Any, None],
     encode: Callable[[Any], tuple[str, Any] | None] | None = None,
@@ -195,4 +237,6 @@ def error_frame(error: CsiError, traceback: bool) -> str:
     details = {"traceback": getattr(error, "traceback", "")} if traceback else {}
     status = {"status": error.status} if isinstance(error, SkillRefused) else {}
     busy = {"retry_after": 1} if isinstance(error, Overloaded) else {}
-    return frame({"message": str(error), **status, **busy, **details}, "error")
+    acted = {"acted": True} if isinstance(error, HostError) and error.acted else {}
+    stopped = {"would_act": True} if isinstance(error, WouldAct) else {}
+    return frame({"message": str(error), **status, **busy, **acted, **stopped, **details}, "error")

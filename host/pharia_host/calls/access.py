@@ -1,20 +1,88 @@
-"""Who is calling, and what they may do."""
+"""Who is calling, and which namespaces, models and documents they may use."""
 
 import hmac
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Self
 
 from pharia_skill.loopback import is_loopback
 
-from ..config.access import USES, Token, Use
-from ..config.namespaces import TEST_NAMESPACE
-from ..config.settings import Settings
-from ..config.values import split_address
+from ..config.namespaces import TEST_NAMESPACE, joke_model
+from ..config.section import split_address
+from ..config.settings import USES, Settings, Token, Use
 from ..errors import Forbidden, InvalidRequest, Unauthorized
-from .call import Call
-from .grants import Grant, Grants
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Grant:
+    """The names that may be used: by default none, and with `None` all."""
+
+    names: frozenset[str] | None = frozenset()
+
+    @classmethod
+    def union(cls, lists: list[list[str] | None]) -> Self:
+        return cls(None if None in lists else frozenset(n for names in lists for n in names or ()))
+
+    def __contains__(self, name: str) -> bool:
+        return self.names is None or name in self.names
+
+
+@dataclass(frozen=True)
+class Grants:
+    """The models and documents of `namespace`, whose name also keeps its KV cache apart."""
+
+    namespace: str = ""
+    models: Grant = Grant()
+    document_namespaces: Grant = Grant()
+
+    @classmethod
+    def everything(cls, namespace: str = "") -> Self:
+        return cls(namespace, Grant(None), Grant(None))
+
+    @classmethod
+    def of(cls, settings: Settings, namespaces: Iterable[str]) -> Self:
+        """All that any of these namespaces may use. One that is not configured adds nothing."""
+        names = sorted(namespaces)
+        found = [settings.namespaces[name] for name in names if name in settings.namespaces]
+        models = [namespace.models for namespace in found]
+        if TEST_NAMESPACE in names and TEST_NAMESPACE not in settings.namespaces:
+            models.append([joke_model(settings.models)])
+        documents = [_documents(settings, name) for name in names if name in settings.namespaces]
+        return cls("+".join(names), Grant.union(models), Grant.union(documents))
+
+    @classmethod
+    def local(cls, settings: Settings) -> Self:
+        """For a skill that its author runs with no server, and perhaps with no config.toml."""
+        if "local" in settings.namespaces:
+            return cls.of(settings, ["local"])
+        return cls.everything("local")
+
+    def require_model(self, alias: str) -> None:
+        self._require(self.models, alias, "Model", "models")
+
+    def require_documents(self, namespace: str) -> None:
+        grant = self.document_namespaces
+        self._require(grant, namespace, "Document namespace", "document-namespaces")
+
+    def _require(self, grant: Grant, name: str, what: str, key: str) -> None:
+        if name not in grant:
+            table = "NAME" if "+" in self.namespace else self.namespace
+            raise Forbidden(
+                f"{what} '{name}' is not granted to namespace '{self.namespace}' "
+                f"(granted: {', '.join(sorted(grant.names or ())) or 'none'}). "
+                f"The operator can add it to `{key}` in [namespaces.{table}]."
+            )
+
+
+def _documents(settings: Settings, namespace: str) -> list[str] | None:
+    """On a host with tokens, a namespace reads only its own documents unless it lists others."""
+    listed = settings.namespaces[namespace].document_namespaces
+    if listed is None:
+        return [namespace] if settings.access.tokens else None
+    return None if "*" in listed else listed
 
 
 @dataclass(frozen=True)
@@ -47,17 +115,17 @@ class Access:
         if not self.admin:
             raise Forbidden("This needs an admin token (`admin = true` in [access.tokens.NAME]).")
 
-    def call(self, settings: Settings, namespace: str | None = None) -> Call:
-        """A direct use of the CSI: in `namespace`, or else with all that the token may use."""
+    def grants_in(self, settings: Settings, namespace: str | None) -> Grants:
+        """Those of `namespace`, or with `None` all that the token may use."""
         if namespace is not None:
             self.require_namespace(namespace)
-            return Call(Grants.of(settings, [namespace]), token=self.token)
+            return Grants.of(settings, [namespace])
         if self.namespaces == Grant():
             raise Forbidden(
                 f"The token '{self.token}' is not granted anything, since none of its "
                 "`namespaces` is configured on this host."
             )
-        return Call(self.grants, token=self.token)
+        return self.grants
 
 
 def authenticate(settings: Settings, authorization: str | None) -> Access:

@@ -1,15 +1,30 @@
-"""One request's identity, rights and lifetime."""
+"""One request's identity, rights and lifetime, and whether it has acted."""
 
+import logging
+import re
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..caller import Caller
-from ..errors import Unavailable
-from .grants import Grants
+from ..errors import HostError, Unavailable
+from ..telemetry import request_id
+from .access import Grants
+
+log = logging.getLogger(__name__)
+
+MAY_ACT = "X-May-Act"
+"""A request's header. With `false`, the call ends with `WouldAct` in place of its first act."""
+ACTED = "X-Acted"
+"""The header of a failure whose call had begun to act."""
+
+# No client or proxy repeats a request for this status, as many do for a 500 or a 503.
+_FAILED_DEPENDENCY = 424
+_ADVICE_TO_RETRY = re.compile(r"[.;] [Tt]ry again[^.]*\.")
 
 
 class Interrupted(Unavailable):
@@ -20,13 +35,61 @@ class _OutOfTime(Interrupted):
     kind = "skill"
 
 
+class ActRefused(Interrupted):
+    """Raised by a listener. The act does not happen, and the whole request ends."""
+
+
+class WouldAct(ActRefused):
+    """The caller has asked that the call does not act."""
+
+    status = 428
+    kind = "input"
+
+
+class FailedAfterActing(HostError):
+    """Replaces a failure that a client would retry, once the call has acted."""
+
+    status = _FAILED_DEPENDENCY
+
+    def __init__(self, error: HostError) -> None:
+        cause = _ADVICE_TO_RETRY.sub(".", str(error))
+        super().__init__(f"{cause} The call had begun to act, and may act twice if it is repeated.")
+        self.kind = "acted" if error.kind == "transient" else error.kind
+        self.traceback = error.traceback
+
+
 Observer = Callable[[str, dict[str, Any]], None]
-"""Told of a call's `tool` and `csi` events, on the event loop."""
+"""Told of a call's `tool`, `csi` and `uses` events, on the event loop."""
+
+ActListener = Callable[["Call", str, Any], Awaitable[None]]
+"""Awaited before each act, with the call that is about to act, the operation and its request."""
 
 
 @dataclass
-class DetailRoom:
-    """The bytes of detail that a request's `csi` events may still hold, over all its skills."""
+class Acts:
+    """Whether a request has acted, over all its skills.
+
+    To act is to send an HTTP request that is not safe, to run a tool or to write to the store.
+    An act counts from the moment that it is let through, since one that fails may still have
+    had its effect.
+    """
+
+    listeners: list[ActListener] = field(default_factory=list)
+    begun: bool = False
+    approved: bool = False
+    """Whether it has used up an approval. It then runs to its end even if its caller leaves."""
+
+    def failure(self, error: HostError) -> HostError:
+        """The error to report, which never invites a retry of a request that has acted."""
+        if self.begun and error.status >= 500 and not error.chosen_status:
+            error = FailedAfterActing(error)
+        error.acted = self.begun
+        return error
+
+
+@dataclass
+class DetailBudget:
+    """How many bytes of details a request's `csi` events may still hold, over all its skills."""
 
     left: int
 
@@ -40,11 +103,14 @@ class Call:
     """In `time.monotonic` seconds, like `started`."""
     time_limit: str = "its time limit"
     observer: Observer | None = None
-    details: DetailRoom | None = None
+    details: DetailBudget | None = None
     """Only where an admin has asked to see inside each CSI request."""
     cancelled: threading.Event = field(default_factory=threading.Event)
     token: str | None = None
     """The name of the token that the request came with."""
+    admin: bool = False
+    """Whether the caller may read the text of a skill's exception."""
+    acts: Acts = field(default_factory=Acts)
     depth: int = 0
     """How many skills are running for the request, this one included."""
 
@@ -67,3 +133,28 @@ class Call:
         """Block this thread, but never past the end of the call."""
         self.cancelled.wait(min(seconds, self.deadline - time.monotonic(), threading.TIMEOUT_MAX))
         self.check()
+
+    async def announce(self, operation: str, request: object) -> None:
+        """Every act comes through here before it happens."""
+        for listener in self.acts.listeners:
+            await listener(self, operation, request)
+        self.check()
+        self.acts.begun = True
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        """Hides a failure's text from all but admins, and marks it if the call has acted."""
+        try:
+            yield
+        except HostError as error:
+            shown = error
+            if error.summary is not None and not self.admin:
+                where = f"request {id}" if (id := request_id.get()) else "this request"
+                # A copy, since all who wait for one draft to load get the same error.
+                shown = error.reworded(f"{error.summary} (the host's log has more on {where}).")
+            raise self.acts.failure(shown) from None
+        except Exception:
+            if not self.acts.begun:
+                raise
+            log.exception("A call failed after it had acted")
+            raise self.acts.failure(HostError("The host failed. Its log has the cause.")) from None

@@ -1,4 +1,7 @@
-"""Admits calls, and runs each on a thread of its own until it ends, times out or is cancelled."""
+"""Admits calls, and runs each on a thread of its own until it ends, times out or is cancelled.
+
+A skill that another calls runs here too, in its caller's slot.
+"""
 
 import asyncio
 import contextvars
@@ -6,40 +9,48 @@ import dataclasses
 import logging
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Container, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+import anyio
 from opentelemetry.trace import StatusCode, Tracer
 
 from pharia_skill.csi import Csi
+from pharia_skill.csi.numerals import loads
+from pharia_skill.csi.skills import SkillRequest, SkillResult
+from pharia_skill.csi.wire import dumps
 
-from ..caller import Caller, Party
+from ..admission import Capacity
+from ..caller import Caller
 from ..config.limits import Limits
-from ..errors import HostError, InvalidRequest, ShuttingDown
+from ..errors import HostError, InvalidRequest, ShuttingDown, TooLarge, Unavailable
 from ..json_text import discard, keep, read_json_apart
-from ..telemetry.logs import skill_digest
-from ..telemetry.metrics import Metrics
+from ..telemetry import Metrics, skill_digest
 from ..workers.pool import Workers
-from .admission import CallPlaces
-from .call import Call, DetailRoom, Interrupted
-from .grants import Grants
-from .outbox import Event, Outbox
-from .prints import Prints
+from .access import Grants
+from .call import ActRefused, Call, DetailBudget, Interrupted
+from .output import Event, Outbox, Prints
 from .skill import (
     STACK_SIZE,
     Context,
     OutputItem,
+    Skill,
     SkillDescription,
     SkillMisbehaved,
     SkillRaised,
+    SkillRefused,
     Target,
+    UnfitInput,
 )
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
+FindSkill = Callable[[str, str], Awaitable[Skill]]
+"""From a namespace and a name to the version that is served."""
 
 
 class CallCsi(Csi, Protocol):
@@ -60,11 +71,12 @@ class Runner:
         metrics: Metrics,
         tracer: Tracer,
         workers: Workers,
+        capacity: Capacity,
     ) -> None:
         self._workers = workers
         self._limits, self._grants, self._open_csi = limits, grants, open_csi
         self._metrics, self._tracer = metrics, tracer
-        self._places = CallPlaces(limits)
+        self._places = capacity.queue("running_calls", "waiting_calls")
         # Python has only this process-wide setting. It reserves address space, not memory.
         threading.stack_size(STACK_SIZE)
         # A thread is started only when none is idle. Fair shares may double the running calls.
@@ -75,10 +87,6 @@ class Runner:
     @property
     def running(self) -> int:
         return len(self._running)
-
-    @property
-    def waiting(self) -> int:
-        return self._places.waiting
 
     def stop(self) -> None:
         """End the running calls, and refuse those that wait or come."""
@@ -93,15 +101,19 @@ class Runner:
     def check_capacity(self, token: str | None, namespace: str) -> None:
         self._places.check((token, namespace))
 
-    async def metadata(self, target: Target, token: str | None = None) -> SkillDescription:
-        return await self._execute(target, target.skill.metadata, Call(token=token))
+    async def metadata(self, target: Target, call: Call | None = None) -> SkillDescription:
+        call = call or Call()
+        with call.answering():
+            return await self._execute(target, target.skill.metadata, call)
 
-    async def run(self, target: Target, input: bytes, token: str | None = None) -> bytes:
-        """The JSON output of a function skill. `token` is the name of the caller's."""
-        return await self.run_within(Call(token=token), target, input)
+    async def run(self, target: Target, input: bytes, call: Call | None = None) -> bytes:
+        """The JSON output of a function skill. `call` says who asks, and learns if it acts."""
+        call = call or Call()
+        with call.answering():
+            return await self.run_within(call, target, input)
 
     async def run_within(self, parent: Call, target: Target, input: bytes) -> bytes:
-        """Like `run`, with the caller, deadline and observer of `parent`.
+        """Like `run`, within the deadline of `parent`, and with a failure's whole text.
 
         A parent that is a skill waits meanwhile, so this runs in its slot: if it queued for one,
         a host full of parents would stand still. A parent must run only one at a time.
@@ -113,14 +125,16 @@ class Runner:
             return output
 
     def stream(
-        self, target: Target, input: bytes, shown: Container[str] = (), token: str | None = None
+        self, target: Target, input: bytes, shown: Container[str] = (), call: Call | None = None
     ) -> AsyncGenerator[Event, None]:
         """The call's `message` and `reasoning` events, or a function's `result`.
 
-        `shown` may add `tool`, `print`, `csi` and the `details` of `csi`. A failure is raised after
-        the events before it.
+        `shown` may add `tool`, `uses`, `print`, `csi`, `progress` and the `details` of `csi`. A
+        failure is raised after the events before it.
         """
-        read = partial(self.read_output, read=keep, caller=Caller(target.namespace, token=token))
+        call = call or Call()
+        caller = Caller(target.namespace, token=call.token)
+        read = partial(self.read_output, read=keep, caller=caller)
         outbox = Outbox(self._limits, read)
 
         def observe(name: str, data: dict[str, Any]) -> None:
@@ -128,10 +142,10 @@ class Runner:
                 outbox.post(name, data)
 
         async def execute() -> None:
-            with self._reported(target):
+            with call.answering(), self._reported(target):
                 work = partial(target.skill.run, input)
-                room = DetailRoom(self._limits.debug_details) if "details" in shown else None
-                parent = Call(observer=observe, details=room, token=token)
+                room = DetailBudget(self._limits.debug_details) if "details" in shown else None
+                parent = dataclasses.replace(call, observer=observe, details=room)
                 output = await self._execute(target, work, parent, outbox)
                 if target.skill.kind == "function":
                     outbox.post("result", {"output": await read(output)})
@@ -153,7 +167,7 @@ class Runner:
         parent: Call,
         outbox: Outbox | None = None,
     ) -> Result:
-        party = parent.token, target.namespace
+        party = Caller(target.namespace, token=parent.token)
         if not parent.depth:
             await self._admit(party)
         loop, now, observer = asyncio.get_running_loop(), time.monotonic(), parent.observer
@@ -190,7 +204,7 @@ class Runner:
         # A little late, since the loop's clock is coarse and `Call.check` must see the deadline.
         timer = loop.call_later(call.deadline - now + 0.01, csi.close)
         try:
-            await asyncio.wait([thread])
+            await _until_done(thread, call)
             return thread.result()
         except Interrupted:
             if self.stopped:
@@ -200,7 +214,7 @@ class Runner:
             timer.cancel()
             csi.close()
 
-    async def _admit(self, party: Party) -> None:
+    async def _admit(self, party: Caller) -> None:
         await self._places.take(party)
         if self.stopped:
             self._places.give_back(party)
@@ -227,7 +241,7 @@ class Runner:
             except HostError as error:
                 if isinstance(error, (SkillRaised, SkillMisbehaved)):
                     status = "logic_error"
-                details = {"skill": str(target), "traceback": getattr(error, "traceback", "")}
+                details = {"skill": str(target), "traceback": error.traceback}
                 log.warning("%s failed: %s", target, error, extra=details)
                 span.set_attribute("error.type", type(error).__name__)
                 span.set_status(StatusCode.ERROR)
@@ -236,3 +250,58 @@ class Runner:
                 seconds = time.monotonic() - started
                 self._metrics.skill_run(target.namespace, target.name, status, seconds)
                 skill_digest.reset(outer)
+
+
+async def _until_done(thread: asyncio.Future[Any], call: Call) -> None:
+    """An approval cannot be given again, so a call that has used one outlasts its caller."""
+    try:
+        await asyncio.wait([thread])
+    except asyncio.CancelledError:
+        if call.depth > 1 or not call.acts.approved:
+            raise
+        # Under MCP, anyio would cancel again at once.
+        with anyio.CancelScope(shield=True):
+            await asyncio.wait([thread])
+
+
+class _CalleeFailed(HostError):
+    """Unlike the failure that it stands for, the calling skill can catch this."""
+
+    kind = "skill"
+
+
+@dataclass(frozen=True)
+class SkillCalls:
+    limits: Limits
+    find: FindSkill
+    runner: Runner
+
+    async def run(self, parent: Call, request: SkillRequest) -> SkillResult:
+        if parent.depth >= self.limits.skill_depth:
+            raise InvalidRequest(
+                f"Calling '{request.name}' would nest skills deeper than "
+                f"{self.limits.describe('skill_depth')}. Do they call each other in a circle?"
+            )
+        input = dumps(request.input).encode()
+        if len(input) > self.limits.request_body:
+            raise TooLarge(f"The input is over {self.limits.describe('request_body')}.")
+        skill = await self.find(parent.namespace, request.name)
+        if skill.kind != "function":
+            raise InvalidRequest(f"'{request.name}' streams. call_skill runs only a @skill.")
+        try:
+            target = Target(parent.namespace, request.name, skill)
+            return SkillResult(loads(await self.runner.run_within(parent, target, input)))
+        except SkillRefused as error:
+            return SkillResult(None, error.status, str(error))
+        except ActRefused:
+            raise
+        except HostError as error:
+            if isinstance(error, Interrupted):
+                parent.check()
+            kind: type[HostError] = Unavailable if error.kind == "transient" else _CalleeFailed
+            if isinstance(error, UnfitInput):
+                kind = error.cause
+            failure = kind(f"The skill '{request.name}' failed: {error}")
+            # An objection to the input may quote what the calling skill has passed.
+            failure.public = error.summary is None and (error.public or error.kind != "input")
+            raise failure from None

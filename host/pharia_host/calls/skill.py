@@ -1,12 +1,14 @@
 """A skill that is ready to run, whatever it is made of, and the ways in which it fails."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
+
+from pydantic.json_schema import SkipJsonSchema
 
 from pharia_skill.csi import Csi, CsiError
 
-from ..errors import ErrorKind, HostError, InvalidRequest, Unavailable
+from ..errors import ErrorKind, HostError, InvalidRequest, PromptTooLong, Unavailable, Unsatisfied
 from .call import Call
 
 SkillKind = Literal["function", "message_stream"]
@@ -21,6 +23,7 @@ class SkillDescription:
     version: str | None = None
     input_schema: dict[str, Any] | None = None
     output_schema: dict[str, Any] | None = None
+    takes_held_files: SkipJsonSchema[bool] = field(default=False, compare=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ STACK_SIZE = 16 << 20
 
 
 class SkillRaised(InvalidRequest):
-    """The skill refused its input or raised. `traceback` is not for every caller's eyes."""
+    """The skill refused its input or raised."""
 
     def __init__(self, message: str, traceback: str = "", kind: ErrorKind = "skill") -> None:
         super().__init__(message)
@@ -82,6 +85,8 @@ class SkillRaised(InvalidRequest):
 
 class SkillRefused(SkillRaised):
     """The skill raised a `SkillError`, with a status of its own choice."""
+
+    chosen_status = True
 
     def __init__(self, status: int, message: str, traceback: str = "") -> None:
         super().__init__(message, traceback)
@@ -96,10 +101,26 @@ class SkillAborted(Unavailable):
         self.traceback, self.kind = traceback, kind
 
 
-def kind_if_uncaught(error: CsiError) -> ErrorKind:
-    """Whatever else is wrong with a CSI request is the fault of the skill that made it."""
-    kind = error.kind if isinstance(error, HostError) else "skill"
-    return "skill" if kind == "input" else kind
+class UnfitInput(SkillAborted):
+    """A model could not serve the skill's input. After a 503, a client would send it again."""
+
+    public = True
+    cause: type[HostError]
+
+
+def uncaught(error: CsiError, message: str, traceback: str = "") -> SkillAborted:
+    """The failure of a skill that did not catch `error`. `message` is the skill's account of it."""
+    ours = error if isinstance(error, HostError) else None
+    # Whatever else is wrong with a CSI request is the fault of the skill that made it.
+    kind = ours.kind if ours and ours.kind != "input" else "skill"
+    aborted = SkillAborted(message, traceback, kind)
+    for cause in (PromptTooLong, Unsatisfied):
+        if isinstance(error, cause):
+            aborted = UnfitInput(message, traceback, cause.kind)
+            aborted.cause, aborted.status = cause, cause.status
+    if not (ours and ours.public and message in (str(error), f"CsiError: {error}")):
+        aborted.summary = "CsiError"
+    return aborted
 
 
 class SkillMisbehaved(HostError):

@@ -16,11 +16,10 @@ from ..calls.skill import (
     Context,
     OutputItem,
     Skill,
-    SkillAborted,
     SkillDescription,
     SkillKind,
     SkillRaised,
-    kind_if_uncaught,
+    uncaught,
 )
 from ..config.namespaces import TEST_NAMESPACE, joke_model
 from .namespace import SkillType, unknown_skill
@@ -46,7 +45,7 @@ class _StreamingSkill:
             raise
         except CsiError as error:
             # As when a component leaves a CSI failure uncaught.
-            raise SkillAborted(str(error), kind=kind_if_uncaught(error)) from error
+            raise uncaught(error, str(error)) from error
         return b""
 
 

@@ -4,24 +4,20 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import AsyncExitStack, closing
 
 from ..calls.skill import Skill
 from ..config.namespaces import TEST_NAMESPACE, NamespaceSettings
 from ..config.settings import Settings
 from ..sandbox.drafts import Drafts
-from ..sandbox.host import Sandbox
-from ..tasks import Tasks
+from ..sandbox.loader import Sandbox
+from ..tasks import Once, Tasks
 from .builtin import Diagnostics
-from .cache import SkillCache
 from .directory import DirectoryNamespace
-from .listed import ListedNamespace
+from .listed import ListedNamespace, TeamFile
 from .namespace import Namespace, OnTools, SkillType
-from .network import NetworkLoop
-from .slot import Loader, UnknownSkill
-from .sources import FolderSource, RegistrySource, Source
-from .store import PulledStore
-from .team_file import TeamFile
-from .version import PublishedSkill, Version
+from .slot import Loader, OnReplaced, PublishedSkill, SkillCache, UnknownSkill, Version
+from .sources import ComponentSource, FolderSource, NetworkLoop, PulledStore, RegistrySource
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +32,16 @@ class Catalog:
         sandbox: Sandbox,
         on_tools: OnTools,
         on_fetch: OnFetch | None = None,
+        on_replaced: OnReplaced | None = None,
     ) -> None:
+        """With `on_replaced`, it keeps in step with the catalogs of other processes."""
         self._settings = settings
         self._sandbox = sandbox
         self._on_tools = on_tools
         self._on_fetch = on_fetch
-        self._loader = Loader(self._load, SkillCache(settings.skill_cache.memory), Tasks())
+        self._loader = Loader(
+            self._load, SkillCache(settings.skill_cache.memory), Tasks(), on_replaced
+        )
         self.drafts = Drafts(sandbox, self._loader.tasks)
         self._network = NetworkLoop()
         self._store = PulledStore(settings.data_dir / "skills", settings.skill_cache.disk)
@@ -103,8 +103,12 @@ class Catalog:
         """The skills that are loaded."""
         return self._loader.cache.paths()
 
-    async def evict(self, namespace: str, name: str) -> bool:
-        """Unload a skill, so that its next call looks for its newest version."""
+    async def evict(self, namespace: str, name: str, keep: str | None = None) -> bool:
+        """Unload a skill, so that its next call looks for its newest version.
+
+        It stays if its digest is `keep`."""
+        if (loaded := self._loader.cache.get(f"{namespace}/{name}")) and loaded.digest == keep:
+            return False
         return namespace in self._namespaces and self._namespaces[namespace].evict(name)
 
     def faults(self) -> list[str]:
@@ -139,7 +143,7 @@ class Catalog:
             drafts = self._settings.serves_drafts
             return DirectoryNamespace(name, settings.directory, self._loader, drafts=drafts)
         limits = self._settings.limits
-        source: Source = FolderSource(settings.path)
+        source: ComponentSource = FolderSource(settings.path)
         if settings.registry is not None:
             source = RegistrySource(name, settings, self._store, self._network, limits)
         url = settings.config_url
@@ -156,7 +160,10 @@ class Catalog:
             if isinstance(namespace, ListedNamespace):
                 listed = [n for n in self._namespaces.values() if isinstance(n, ListedNamespace)]
                 self._store.prune({digest for each in listed for digest in each.digests()})
-            await asyncio.sleep(self._settings.namespace_update_interval)
+            pause = self._settings.namespace_update_interval
+            if self._loader.on_replaced:
+                pause -= time.time() % pause  # So that all processes look at the same moment.
+            await asyncio.sleep(pause)
             try:
                 await namespace.refresh()
             except Exception:
@@ -178,3 +185,41 @@ async def keep_tools(*arguments: object) -> None:
 def _declared(settings: Settings) -> dict[str, NamespaceSettings | None]:
     """`None` stands for the one that is built in."""
     return {TEST_NAMESPACE: None, **settings.namespaces}
+
+
+class LocalSkills:
+    """The skills of the namespace `local` where there is no server, for `call_skill` to find.
+
+    Nothing is opened or loaded until a skill is asked for.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._stack, self._tasks = AsyncExitStack(), Tasks()
+        self._catalog: Once[Catalog] = Once(self._tasks)
+
+    async def get(self, namespace: str, name: str) -> Skill:
+        return await (await self._catalog.get(None, self._open)).get(namespace, name)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        await self._stack.aclose()
+
+    async def _open(self) -> Catalog:
+        local = self._settings.namespaces.get("local")
+        if local is None or not local.names_skills:
+            raise UnknownSkill(
+                "The namespace 'local' has no skills. "
+                "Name their folder as `directory` in [namespaces.local]."
+            )
+        drafts = self._settings.drafts is not False
+        settings = self._settings.model_copy(
+            update={"namespaces": {"local": local}, "drafts": drafts}
+        )
+        sandbox = self._stack.enter_context(closing(Sandbox(settings.limits, settings.cache_dir)))
+        catalog = Catalog(settings, sandbox, keep_tools)
+        self._stack.push_async_callback(catalog.close)
+        # A folder is looked at for each request. Starting would compile all that is in it.
+        if local.directory is None:
+            await catalog.start()
+        return catalog

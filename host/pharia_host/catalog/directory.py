@@ -1,4 +1,4 @@
-"""A namespace that serves what lies in a folder."""
+"""A namespace that serves the components and drafts in a folder, and notices their changes."""
 
 import asyncio
 import logging
@@ -6,25 +6,120 @@ import os
 import re
 import time
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from pharia_skill.build.discovery import is_skill, is_test
+from pharia_skill.build import BuildError, collection, discovery
 
 from ..calls.skill import Skill
 from ..tasks import FaultLog
 from .namespace import SkillType, unknown_skill
-from .packages import PackageMembers, package_members
-from .slot import Loader, Slot
-from .stamps import DraftStamp, draft_stamp
-from .version import FileVersion, component_file
+from .slot import FileVersion, Loader, Slot, component_file, last_edit
 
+# File systems keep coarse times, so a file that changed this lately may change again unseen.
+_RECENT_NANOSECONDS = 2_000_000_000
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _PackageMembers:
+    """By the skill's name: where it is, or why it is not served."""
+
+    paths: dict[str, Path] = field(default_factory=dict)
+    clashes: dict[str, str] = field(default_factory=dict)
+
+
+def _package_members(folder: Path) -> _PackageMembers:
+    """Of two with one name neither is served, and one at the top of the folder wins over both."""
+    found: defaultdict[str, list[Path]] = defaultdict(list)
+    for entry in sorted(folder.glob("*/")):
+        if discovery.is_servable(entry.name):
+            # A package that is being changed is looked at again with the next request.
+            with suppress(OSError):
+                for member in discovery.members(entry):
+                    found[discovery.name_of(member)].append(member)
+    members = _PackageMembers()
+    for name, paths in found.items():
+        with suppress(OSError):
+            paths[:0] = filter(discovery.is_skill, [folder / f"{name}.py", folder / name])
+        if paths[1:]:
+            members.clashes[name] = str(discovery.name_clash(paths, folder))
+        else:
+            members.paths[name] = paths[0]
+    return members
+
+
+class _Status(NamedTuple):
+    """A program can set `mtime` at will, but no change leaves both `ctime` and `inode` alone."""
+
+    mtime: int = 0
+    ctime: int = 0
+    inode: int = 0
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class _DraftStamp:
+    """`version` holds for as long as all that is `watched` stays as it is."""
+
+    version: FileVersion
+    watched: Mapping[Path, _Status] | None
+
+
+def draft_stamp(path: Path, last: _DraftStamp | None = None) -> _DraftStamp | None:
+    """`None` if `path` is no skill. With the `last` stamp, an unchanged draft is not parsed."""
+    if last and last.watched and _statuses(last.watched) == last.watched:
+        return last
+    began, path = time.time_ns(), path.absolute()
+    try:
+        if not discovery.is_skill(path):
+            return None
+        used = _used(path)
+    except OSError:
+        # A file went away while we looked, or cannot be read. Loading will say which.
+        return _stamp(path, {path}, began, complete=False) if os.path.lexists(path) else None
+    return _stamp(path, used, began, complete=True)
+
+
+def _used(path: Path) -> set[Path]:
+    try:
+        used = collection.watched(discovery.at(path))
+    except BuildError:
+        used = set(discovery.walk(path)) if path.is_dir() else {path}
+    if discovery.is_package(path.parent):
+        # Putting the draft's component beside it changes that folder, but not the draft.
+        used.discard(path.parent)
+    return used
+
+
+def _stamp(path: Path, used: set[Path], began: int, *, complete: bool) -> _DraftStamp:
+    # A file that is new in one of these folders may be what an import finds from now on.
+    watched = _statuses(used | {file.parent for file in used})
+    edited = max(last_edit(watched[file].mtime, watched[file].ctime) for file in used)
+    identity = hash(frozenset((file, watched[file]) for file in used))
+    settled = max(status.ctime for status in watched.values()) < began - _RECENT_NANOSECONDS
+    version = FileVersion(path, edited, identity, draft=True)
+    return _DraftStamp(version, watched if complete and settled else None)
+
+
+def _statuses(paths: Iterable[Path]) -> dict[Path, _Status]:
+    return {path: _status(path) for path in paths}
+
+
+def _status(path: Path) -> _Status:
+    try:
+        found = path.stat()
+    except OSError:
+        return _Status()
+    return _Status(found.st_mtime_ns, found.st_ctime_ns, found.st_ino, found.st_size)
 
 
 def _is_draft(path: Path) -> bool:
     try:
-        return is_skill(path)
+        return discovery.is_skill(path)
     except OSError:
         return True  # Calling it will say what cannot be read.
 
@@ -40,7 +135,7 @@ class _Scan:
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     began: int = 0
-    stamps: dict[Path, DraftStamp] = field(default_factory=dict)
+    stamps: dict[Path, _DraftStamp] = field(default_factory=dict)
 
     async def versions(self, paths: list[Path], *, afresh: bool) -> list[FileVersion]:
         asked = time.monotonic_ns()
@@ -68,7 +163,7 @@ class DirectoryNamespace:
         self._drafts = drafts
         self._slots: dict[str, Slot] = {}
         self._scans: defaultdict[str, _Scan] = defaultdict(_Scan)
-        self._members = PackageMembers()
+        self._members = _PackageMembers()
         self._unreadable, self._clashes = FaultLog(log), FaultLog(log)
 
     async def start(self) -> None:
@@ -144,7 +239,7 @@ class DirectoryNamespace:
 
     def _sources(self, name: str) -> list[Path]:
         """The modules and packages that could be a draft of this name."""
-        if not self._drafts or not _is_stem(name) or is_test(name):
+        if not self._drafts or not _is_stem(name) or discovery.is_test(name):
             return []
         names = [f"{name}.py"] if "." in name else [f"{name}.py", name]
         paths = [self._folder / each for each in names]
@@ -157,7 +252,7 @@ class DirectoryNamespace:
         """All that could be a skill. It blocks."""
         stems = self._stems()
         if self._drafts and stems:
-            self._members = package_members(self._folder)
+            self._members = _package_members(self._folder)
         return stems | self._members.paths.keys()
 
     def _stems(self) -> set[str]:
@@ -178,6 +273,6 @@ class DirectoryNamespace:
             return ""
         if not self._drafts:
             return f"Drafts are off here: build {name}.py, or set `drafts = true`."
-        if is_test(name):
+        if discovery.is_test(name):
             return f"{name}.py is named like a test, and tests are skipped."
         return f"{name}.py has no function with @skill, @message_stream or @agent."

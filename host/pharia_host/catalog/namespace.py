@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Literal, Protocol
 
 from ..calls.skill import Skill
-from ..config.tools import McpServer
+from ..config.namespaces import McpServer
 from .slot import UnknownSkill
 
 SkillType = Literal["chat", "programmable"]

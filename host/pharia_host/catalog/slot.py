@@ -1,21 +1,150 @@
-"""One skill's name, and the versions that pass through it."""
+"""The versions of a skill, the one that is served under its name, and the cache of loaded ones."""
 
 import logging
+import stat
 import time
-from collections.abc import Awaitable, Callable
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
 
-from ..calls.skill import NotLoadable, Skill, SkillRaised
+from ..calls.skill import Context, NotLoadable, Skill, SkillDescription, SkillKind, SkillRaised
 from ..errors import HostError, InvalidRequest
 from ..tasks import FaultLog, Once, Tasks
-from .cache import SkillCache
-from .version import Version
 
+# Source is small, but it runs in an instance of the generic component.
+_DRAFT_SIZE = 20 << 20
 log = logging.getLogger(__name__)
-
 # A compile can fail for want of memory, so even a refusal is not for ever.
 _REFUSAL_SECONDS = 300
+OnReplaced = Callable[[str, str, str], Awaitable[object]]
+"""Told the namespace, name and digest of a new version before it is served. It evicts the old one
+in every process, so that no caller gets that after the new one."""
+
+
+class Version(Hashable, Protocol):
+    """Versions are equal if they hold the same skill. `str` names one in the log."""
+
+    @property
+    def draft(self) -> bool:
+        """Whether this is Python source rather than a component."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def durable(self) -> bool:
+        """Whether `fetch` still gives these bytes after a newer version has come."""
+
+    @property
+    def published(self) -> str | None:
+        """The digest that `publish` printed for it, if it comes from a registry."""
+
+    async def fetch(self) -> Path: ...
+
+    def keep(self) -> None:
+        """Take note that this version loaded, and is now the one to fall back on."""
+
+
+@dataclass(frozen=True)
+class PublishedSkill:
+    """A skill that goes by the digest of its manifest, and not by that of its file."""
+
+    skill: Skill
+    digest: str
+
+    @property
+    def kind(self) -> SkillKind:
+        return self.skill.kind
+
+    def metadata(self, context: Context) -> SkillDescription:
+        return self.skill.metadata(context)
+
+    def run(self, input: bytes, context: Context) -> bytes:
+        return self.skill.run(input, context)
+
+
+@dataclass(frozen=True)
+class FileVersion:
+    """`identity` differs after any change, even one that leaves `modified` as it was."""
+
+    path: Path
+    modified: int
+    identity: int
+    size: int = _DRAFT_SIZE
+    draft: bool = False
+    durable = False
+    published = None
+
+    async def fetch(self) -> Path:
+        return self.path
+
+    def keep(self) -> None:
+        pass
+
+    def __str__(self) -> str:
+        return self.path.name
+
+
+def component_file(path: Path) -> FileVersion | None:
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    if not stat.S_ISREG(found.st_mode):
+        return None
+    edited = last_edit(found.st_mtime_ns, found.st_ctime_ns)
+    return FileVersion(path, edited, hash((found.st_ino, found.st_ctime_ns)), found.st_size)
+
+
+def last_edit(mtime: int, ctime: int) -> int:
+    """A file that is dated in the future would stay newer than all that are saved after it."""
+    return ctime if mtime > time.time_ns() else mtime
+
+
+@dataclass
+class _Loaded:
+    skill: Skill
+    size: int
+    pinned: bool = False
+
+
+class SkillCache:
+    """The least recently used skill goes first. A call in flight keeps its own reference."""
+
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._entries: OrderedDict[str, _Loaded] = OrderedDict()
+
+    def __contains__(self, path: str) -> bool:
+        return path in self._entries
+
+    def paths(self) -> list[str]:
+        return sorted(self._entries)
+
+    def get(self, path: str) -> Skill | None:
+        if path not in self._entries:
+            return None
+        self._entries.move_to_end(path)
+        return self._entries[path].skill
+
+    def put(self, path: str, skill: Skill, size: int) -> None:
+        self.drop(path)
+        used = size + sum(entry.size for entry in self._entries.values())
+        for other, entry in list(self._entries.items()):
+            if used > self._budget and not entry.pinned:
+                used -= self._entries.pop(other).size
+        self._entries[path] = _Loaded(skill, size)
+
+    def pin(self, path: str) -> None:
+        """Keep a skill that could not be loaded again, until it is replaced or dropped."""
+        if path in self._entries:
+            self._entries[path].pinned = True
+
+    def drop(self, path: str) -> bool:
+        return self._entries.pop(path, None) is not None
 
 
 class UnknownSkill(InvalidRequest):
@@ -29,6 +158,7 @@ class Loader:
     load: Callable[[str, str, Version], Awaitable[Skill]]
     cache: SkillCache
     tasks: Tasks
+    on_replaced: OnReplaced | None = None
 
 
 @dataclass(frozen=True)
@@ -124,6 +254,9 @@ class Slot:
             failure = NotLoadable(message)
             failure.kind = error.kind if isinstance(error, HostError) else "host"
             raise failure from error
+        is_new = version == self.wanted and version != self.good
+        if is_new and not version.draft and self._loader.on_replaced:
+            await self._loader.on_replaced(self.namespace, self.name, skill.digest)
         if version in (self.wanted, self.good):
             self._loader.cache.put(self.path, skill, version.size)
             if version != self.good:

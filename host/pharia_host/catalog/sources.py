@@ -1,30 +1,164 @@
-"""Where the components of a listed namespace come from: a registry, or a folder in its place."""
+"""Where the components of a listed namespace come from: a registry, or a folder in its place.
+
+What is pulled is kept in the data folder, so that a restart needs no registry.
+"""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+import hashlib
+import json
+import logging
+import threading
+from collections.abc import Collection, Coroutine, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
+from pharia_skill import disk
+from pharia_skill.registry import RegistryError
 from pharia_skill.registry.artifact import LAYER, Descriptor, Manifest
 from pharia_skill.registry.client import Registry
 from pharia_skill.registry.credentials import Credentials
-from pharia_skill.registry.errors import RegistryError
 from pharia_skill.registry.reference import Reference
 
 from ..calls.skill import NotLoadable
 from ..config.limits import Limits
 from ..config.namespaces import NamespaceSettings, SkillEntry
 from ..errors import Unavailable
-from .network import NetworkLoop
-from .store import PulledStore
-from .version import Version, component_file
+from ..tasks import FaultLog
+from .slot import Version, component_file
 
+Result = TypeVar("Result")
+log = logging.getLogger(__name__)
+_FORMAT = 1
+Record = dict[str, str]
 _PULLS_AT_ONCE = 4
 
 
-class Source(Protocol):
+class NetworkLoop:
+    """An event loop of its own for talking to registries and to the servers of teams' files.
+
+    On a busy host's loop, each piece of a download would wait for a turn of every caller. The
+    thread starts on first use. An HTTP client that is used here must be closed here.
+    """
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._closing = asyncio.Event()
+        self._closed: Future[None] = Future()
+
+    async def run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        """Cancelling the caller cancels `work`."""
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=self._serve, args=[self._loop], daemon=True).start()
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    async def close(self) -> None:
+        if self._loop is not None and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._closing.set)
+            await asyncio.wrap_future(self._closed)
+
+    def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                runner.run(self._closing.wait())
+        finally:
+            self._closed.set_result(None)
+
+
+class PulledStore:
+    """Components by digest, and small records that say which were good.
+
+    Several hosts may share it, so a file only ever appears whole, by a rename.
+    """
+
+    def __init__(self, folder: Path, budget: int) -> None:
+        self._components = folder / "components"
+        self._records = folder / "records"
+        self._budget = budget
+        self._overfull = FaultLog(log)
+
+    def component(self, digest: str) -> Path:
+        return self._components / f"{digest.removeprefix('sha256:')}.wasm"
+
+    def holds(self, digest: str) -> bool:
+        """Whether the component is there and intact. If not, its folder is. This blocks."""
+        self._components.mkdir(parents=True, exist_ok=True)
+        path = self.component(digest)
+        try:
+            with path.open("rb") as file:
+                intact = hashlib.file_digest(file, "sha256").hexdigest() == path.stem
+        except FileNotFoundError:
+            return False
+        with suppress(OSError):
+            path.touch()
+        return intact
+
+    def read(self, key: str) -> Record | None:
+        path = self._record(key)
+        try:
+            return _parse(path)
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            log.warning("Ignoring %s: %s.", path, getattr(error, "strerror", error))
+            return None
+
+    def write(self, key: str, record: Record) -> None:
+        """A failure is logged and no more: what is loaded can still be served."""
+        try:
+            self._records.mkdir(parents=True, exist_ok=True)
+            with disk.atomic_write(self._record(key), 0o600) as file:
+                file.write(json.dumps({"format": _FORMAT, "record": record}).encode())
+        except OSError as error:
+            log.error(
+                "Cannot write in %s (%s), so a restart will need the network.",
+                self._records,
+                error.strerror,
+            )
+
+    def forget(self, key: str) -> None:
+        with suppress(OSError):
+            self._record(key).unlink()
+
+    def prune(self, in_use: Collection[str]) -> None:
+        """Keep to the budget. Replaced versions go first, the oldest of them before the others."""
+        disk.remove_abandoned(self._records)
+        prune = partial(disk.prune, self._components, "*.wasm", self._budget)
+        keep = [self.component(digest) for digest in in_use]
+        # The first removes nothing. It spares most polls the reading of every record.
+        if prune(keep=set(self._components.glob("*"))) or prune(keep=keep, last=self._recorded()):
+            self._overfull.clear()
+        else:
+            self._overfull.report(
+                "The skills in use take more disk than `skill-cache.disk` allows."
+            )
+
+    def _recorded(self) -> set[Path]:
+        """The components that some host, maybe another, would fall back on."""
+        paths = set()
+        for path in self._records.glob("*.json"):
+            with suppress(OSError, ValueError, KeyError):
+                paths.add(self.component(_parse(path)["component"]))
+        return paths
+
+    def _record(self, key: str) -> Path:
+        return self._records / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+
+
+def _parse(path: Path) -> Record:
+    match json.loads(path.read_bytes()):
+        case {"format": found} if found != _FORMAT:
+            raise ValueError(f"it has format {found}, and this version reads format {_FORMAT}")
+        case {"record": dict(record)} if all(isinstance(value, str) for value in record.values()):
+            return record
+    raise ValueError("it is damaged")
+
+
+class ComponentSource(Protocol):
     async def newest(self, entry: SkillEntry) -> Version:
         """Raises `Unavailable`."""
 

@@ -6,11 +6,10 @@ import click
 
 from .call import call
 from .check import check
-from .cluster import cluster
 from .datasets import batch, eval_
 from .index import index
-from .prefetch import prefetch
-from .run import run
+from .run import cluster, prefetch, run
+from .store import store
 
 
 class _Commands(click.Group):
@@ -24,7 +23,7 @@ class _Commands(click.Group):
                 "The host is not installed. Install pharia-local with the extra `host`."
             ) from None
         except Exception as error:
-            from ..errors import CsiError
+            from pharia_skill.csi import CsiError
 
             if isinstance(error, CsiError):
                 raise click.ClickException(str(error)) from None
@@ -43,5 +42,6 @@ main.add_command(call)
 main.add_command(batch)
 main.add_command(eval_)
 main.add_command(index)
+main.add_command(store)
 main.add_command(check)
 main.add_command(cluster)

@@ -5,25 +5,29 @@ import json
 import shlex
 from typing import Any
 
-from ..api.skills import find
-from ..api.state import Host
-from ..calls.inputs import InputPlace
+from pharia_skill.csi.subschemas import SchemaPlace, resolve
+
+from ..api.state import ENDPOINTS, Host
+from ..calls.call import Call
+from ..calls.inputs import takes_files
 from ..errors import HostError
-from ..telemetry.logs import without_control_codes
+from ..telemetry import without_control_codes
 
 
 async def banner(host: Host, url: str) -> str:
     inference = host.services.inference
-    skills, call = [], None
+    skills, call, operator = [], None, Call(admin=True)
     loaded = host.catalog.cached()
     for path in await asyncio.to_thread(host.catalog.names):
         namespace, _, name = path.partition("/")
         try:
             # After the first, a skill that is not in memory is not loaded just to be listed.
-            target = await find(host, namespace, name) if path in loaded or not call else None
+            target = (
+                await host.find(operator, namespace, name) if path in loaded or not call else None
+            )
             if target and not call:
-                metadata = await host.runner.metadata(target)
-                route = "run" if metadata.skill_type == "function" else "message-stream"
+                metadata = await host.runner.metadata(target, operator)
+                route = ENDPOINTS[metadata.skill_type]
                 call = f"/v1/skills/{path}/{route}", curl_body(metadata.input_schema or {})
             skills.append(path)
         except HostError as error:
@@ -52,8 +56,8 @@ async def banner(host: Host, url: str) -> str:
 
 def curl_body(schema: dict[str, Any]) -> str:
     """curl's flags for an example of the input. Files go as the parts of a form."""
-    value, place = example(schema, schema), InputPlace.of(schema)
-    names = [name for name in schema.get("required", ()) if place.field(name).takes_files]
+    value, place = example(schema, schema), SchemaPlace.of(schema)
+    names = [name for name in schema.get("required", ()) if takes_files(place.member(name))]
     if not names or not isinstance(value, dict):
         return _as_json(value)
     flags = [f"-F {shlex.quote(f'{name}=@FILE')}" for name in names]
@@ -88,7 +92,7 @@ def example(schema: Any, root: dict[str, Any], depth: int = 0) -> Any:
         if key in schema:
             return schema[key]
     if reference := schema.get("$ref"):
-        return example(root.get("$defs", {}).get(reference.rpartition("/")[2]), root, depth + 1)
+        return example(resolve(root, reference), root, depth + 1)
     if options := schema.get("anyOf") or schema.get("oneOf"):
         return example(options[0], root, depth + 1)
     match schema.get("type"):

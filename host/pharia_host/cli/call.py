@@ -44,11 +44,12 @@ def call(file: Path, given: str | None, paths: list[tuple[str, Path]], **flags: 
     """
     import asyncio
 
+    from pharia_skill.csi.subschemas import SchemaPlace
     from pharia_skill.csi.wire import dumps
 
-    from ..calls.inputs import InputPlace, read_file, with_parts, with_paths_read
+    from ..calls.inputs import read_file, with_parts, with_paths_read
     from ..json_text import parse_json
-    from ..telemetry.logs import configure_logging
+    from ..telemetry import configure_logging
 
     configure_logging("error", "text")
     settings = read_settings(**flags)
@@ -59,8 +60,13 @@ def call(file: Path, given: str | None, paths: list[tuple[str, Path]], **flags: 
     folder = Path(given[1:]).expanduser().parent if given and given[0] == "@" else Path()
 
     def with_files(schema: dict[str, Any] | None) -> bytes:
-        place = InputPlace.of(schema)
-        whole = with_parts(with_paths_read(parsed, place, folder, limits), files, place, limits)
+        place = SchemaPlace.of(schema)
+        whole = with_parts(
+            with_paths_read(parsed, place, folder, lambda path: read_file(path, limits)),
+            files,
+            place,
+            limits,
+        )
         return input if whole == parsed else dumps(whole).encode()
 
     asyncio.run(_call(settings, file, with_files))
@@ -88,20 +94,23 @@ def _read_input(given: str | None) -> bytes:
 async def _call(settings: "Settings", file: Path, make_input: Callable[[Any], bytes]) -> None:
     from contextlib import aclosing, suppress
 
+    from ..app import open_local_run
+    from ..calls.call import Call
     from ..errors import HostError
-    from .local_run import open_local_run
 
     try:
         async with open_local_run(settings, file) as run:
             schema = None
             with suppress(HostError):  # A skill that cannot describe itself may still run.
                 schema = (await run.runner.metadata(run.target)).input_schema
-            events = run.runner.stream(run.target, make_input(schema), {"tool", "print"})
+            events = run.runner.stream(
+                run.target, make_input(schema), {"tool", "print"}, Call(admin=True)
+            )
             async with aclosing(events):
                 async for name, data in events:
                     _show(name, data)
     except HostError as error:
-        _write(getattr(error, "traceback", ""), err=True)
+        _write(error.traceback, err=True)
         raise
 
 
@@ -124,7 +133,7 @@ def _show(name: str, data: dict[str, Any]) -> None:
 
 
 def _write(text: str, *, err: bool = False) -> None:
-    from ..telemetry.logs import without_control_codes
+    from ..telemetry import without_control_codes
 
     if (sys.stderr if err else sys.stdout).isatty():
         text = without_control_codes(text)

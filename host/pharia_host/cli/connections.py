@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import resource
 from contextlib import suppress
 from typing import Any
@@ -29,10 +30,10 @@ def raise_descriptor_limit() -> int:
     return soft
 
 
-def http_protocol(limits: Limits, descriptors: int) -> type[asyncio.Protocol]:
+def http_protocol(limits: Limits, descriptors: int, processes: int = 1) -> type[asyncio.Protocol]:
     """A class for one server. A quarter of the descriptors is kept for files and outgoing calls."""
     most = descriptors * 3 // 4
-    if most < limits.running_calls + limits.waiting_calls + limits.direct_requests:
+    if most * processes < limits.running_calls + limits.waiting_calls + limits.direct_requests:
         log.warning(
             "The system allows only %d open files, which is too few for the calls that [limits] "
             "lets in. Raise the hard limit, as with `ulimit -Hn` or systemd's LimitNOFILE.",
@@ -41,6 +42,8 @@ def http_protocol(limits: Limits, descriptors: int) -> type[asyncio.Protocol]:
 
     class Bound(_TimedProtocol):
         _limits, _most, _idle = limits, most, {}
+        # The processes get connections in turns, so each has an equal part.
+        _most_idle = math.ceil(limits.idle_connections / processes)
 
     return Bound
 
@@ -50,6 +53,7 @@ class _TimedProtocol(HttpToolsProtocol):
 
     _limits: Limits
     _most: int
+    _most_idle: int
     _idle: dict["_TimedProtocol", None]
     """Of all connections, the one that has been silent for longest first."""
 
@@ -61,7 +65,7 @@ class _TimedProtocol(HttpToolsProtocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         crowded = len(self.connections) > self._most
-        if self._idle and (crowded or len(self._idle) >= self._limits.idle_connections):
+        if self._idle and (crowded or len(self._idle) >= self._most_idle):
             next(iter(self._idle))._drop()
         self._close_after(self._limits.read_timeout)
         self._note_activity()

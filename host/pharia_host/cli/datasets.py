@@ -1,16 +1,40 @@
-"""`pharia-host batch` and `eval`: their arguments. `dataset_actions`, which is slow to import,
-does the work."""
+"""`pharia-host batch` and `eval`."""
 
+import codecs
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from decimal import Decimal, InvalidOperation
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from .options import Command, host_options
+from .options import Command, host_options, read_settings
+
+if TYPE_CHECKING:
+    from ..config.settings import Settings
+    from ..datasets.batch import Batch
+    from ..datasets.callee import Callee
+
+Result = TypeVar("Result")
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _DATA = click.Path(exists=True, path_type=Path)
+_BATCH_FLAGS = (
+    "concurrency",
+    "encoding",
+    "allow_files",
+    "restart",
+    "retry_failed",
+    "accept_changes",
+)
+_HOST_FLAGS = {
+    "models": "--model",
+    "device": "--device",
+    "data_dir": "--data-dir",
+    "timeout": "--timeout",
+}
 
 
 def _amount(text: str) -> tuple[Decimal, bool]:
@@ -42,6 +66,23 @@ def _run_options(command: Command) -> Command:
     command = host_options(command)
     for option in (
         click.option("--restart", is_flag=True, help="Discard an earlier run, and start over."),
+        click.option(
+            "--retry-failed",
+            is_flag=True,
+            help="Also run the rows again that failed before, even those that may have acted.",
+        ),
+        click.option(
+            "--accept-changes",
+            is_flag=True,
+            help="Go on with an earlier run although the skill, or what it uses, has changed.",
+        ),
+        click.option(
+            "--allow-files",
+            multiple=True,
+            type=click.Path(exists=True, path_type=Path),
+            metavar="DIR",
+            help="Let the data name files below this folder, besides its own. Repeatable.",
+        ),
         click.option("--encoding", metavar="NAME", help="For text that is not Unicode."),
         click.option(
             "--url", metavar="HOST", help="Call this running host. SKILL is then [NAMESPACE/]NAME."
@@ -62,19 +103,14 @@ def _run_options(command: Command) -> Command:
 @click.argument("inputs", type=_DATA)
 @click.option("--output", "-o", required=True, type=_FILE, metavar="OUT.jsonl", help="The results.")
 @click.option("--field", metavar="NAME", help="The input's field that takes a folder's files.")
-@click.option("--retry-failed", is_flag=True, help="Also run the rows again that failed before.")
 @_run_options
-def batch(
-    skill: str, inputs: Path, output: Path, field: str | None, retry_failed: bool, **flags: Any
-) -> None:
+def batch(skill: str, inputs: Path, output: Path, field: str | None, **flags: Any) -> None:
     """Run SKILL (a .wasm, a .py or a package) over INPUTS: JSON Lines, CSV or a folder of files.
 
     Run again, it goes on where it stopped. If a row fails, the rest go on and the exit status is 1.
     """
-    from .dataset_actions import DataCommand
-
-    command = DataCommand.of(skill, inputs, [output], **flags)
-    command.run(lambda callee: command.batch(callee, output, field, retry_failed))
+    if not _run(lambda batch, _: batch.run(output, field), skill, inputs, [output], **flags):
+        raise click.exceptions.Exit(1)
 
 
 @click.command("eval")
@@ -100,16 +136,146 @@ def batch(
 @click.option("--scorer", metavar="FILE.py[:FUNCTION]", help="A scoring function of your own.")
 @click.option("--confidence", metavar="FIELD", help="The output's confidence in its whole answer.")
 @_run_options
-def eval_(skill: str, cases: Path, **flags: Any) -> None:
+def eval_(
+    skill: str,
+    cases: Path,
+    report: Path | None,
+    html: Path | None,
+    baseline: Path | None,
+    fail_under: Decimal | None,
+    tolerances: dict[str, tuple[Decimal, bool]],
+    scorer: str | None,
+    confidence: str | None,
+    **flags: Any,
+) -> None:
     """Run SKILL over labelled CASES, and score each field that a case expects.
 
     A case is a line {"input": ..., "expected": ...}. In CSV, the columns are the input's fields and
     expected.FIELD. A call that fails counts as wrong.
     """
-    from .dataset_actions import DataCommand
-    from .eval_actions import Evaluation
+    from ..datasets.evaluation import Evaluation, unfinished_path
+    from ..datasets.rendering import as_text, percent
+    from ..datasets.report import Baseline
+    from ..datasets.scoring import Scorer, Tolerance
 
-    own = ("report", "html", "baseline", "fail_under", "tolerances", "scorer", "confidence")
-    evaluation = Evaluation.of(**{name: flags.pop(name) for name in own})
-    command = DataCommand.of(skill, cases, evaluation.outputs, **flags)
-    command.run(lambda callee: evaluation.run(command, callee))
+    if report and html and report.resolve() == html.resolve():
+        raise click.UsageError("--report and --html name the same file.")
+    # Whatever can be wrong with the flags is found before the first call.
+    evaluation = Evaluation(
+        {name: Tolerance(*given) for name, given in tolerances.items()},
+        Scorer.load(scorer) if scorer else None,
+        confidence,
+        Baseline.read(baseline) if baseline else None,
+        report,
+        html,
+    )
+    named = (skill, flags["url"], cases, *evaluation.outputs)
+    scores = _run(
+        lambda batch, settings: evaluation.run(batch, unfinished_path(settings, *named)),
+        skill,
+        cases,
+        evaluation.outputs,
+        **flags,
+    )
+    click.echo(as_text(scores))
+    right = sum(case.right for case in scores.cases)
+    if fail_under is not None and right < fail_under * len(scores.cases):
+        needed = f"{(100 * fail_under).normalize():f}%"
+        raise click.ClickException(f"The score, {percent(scores.score)}, is under {needed}.")
+
+
+def _run(
+    work: Callable[["Batch", "Settings"], Awaitable[Result]],
+    skill: str,
+    data: Path,
+    outputs: Sequence[Path],
+    url: str | None,
+    **flags: Any,
+) -> Result:
+    """Opens the skill and does `work` on its batch. `flags` are those of `_run_options`."""
+    import asyncio
+
+    from ..datasets.batch import Batch
+    from ..datasets.callee import open_remote
+    from ..errors import HostError
+    from ..telemetry import configure_logging, without_control_codes
+
+    _check_flags(skill, data, outputs, url, flags)
+    configure_logging("error", "text")
+    own = {name: flags.pop(name) for name in _BATCH_FLAGS}
+    settings = read_settings(**flags)
+
+    def say(text: str) -> None:
+        click.echo(without_control_codes(text), err=True)
+
+    async def main() -> Result:
+        opened = (
+            open_remote(url, _served_name(skill)) if url else _open_local(Path(skill), settings)
+        )
+        async with opened as callee:
+            return await work(Batch(callee, data, settings.limits, say, **own), settings)
+
+    try:
+        return asyncio.run(main())
+    except KeyboardInterrupt:
+        # With either flag, the next run would repeat the calls that have just acted.
+        once = ["--restart"] * own["restart"] + ["--retry-failed"] * own["retry_failed"]
+        without = f", without {' and '.join(once)}," if once else ""
+        say(f"\nStopped. Run the same command again{without} to go on.")
+        raise click.exceptions.Exit(130) from None
+    except HostError as error:
+        if traceback := getattr(error, "traceback", ""):
+            say(traceback)
+        raise click.ClickException(without_control_codes(str(error))) from None
+
+
+def _check_flags(
+    skill: str, data: Path, outputs: Sequence[Path], url: str | None, flags: dict[str, Any]
+) -> None:
+    for name, flag in _HOST_FLAGS.items():
+        if url and flags[name]:
+            raise click.UsageError(f"With --url, the running host decides what {flag} would.")
+    if not url and not Path(skill).exists():
+        raise click.UsageError(f"There is no file {skill}. A served skill needs --url.")
+    try:
+        codecs.lookup(flags["encoding"] or "utf-8")
+    except LookupError:
+        raise click.UsageError(f"There is no encoding called {flags['encoding']!r}.") from None
+    for output in outputs:
+        if output.resolve() in (data.resolve(), Path(skill).resolve()):
+            raise click.UsageError(f"{output} would be overwritten. Name another file.")
+        if not url and output.resolve().is_relative_to(Path(skill).resolve()):
+            raise click.UsageError(f"{output} would become part of the skill's package.")
+
+
+@asynccontextmanager
+async def _open_local(file: Path, settings: "Settings") -> AsyncIterator["Callee"]:
+    from ..app import open_local_run
+    from ..calls.access import Grants
+    from ..calls.call import Call
+    from ..config.settings import CPU_BATCH_SIZE, GPU_BATCH_SIZE
+    from ..csi.dependencies import model_identity, version
+    from ..datasets.callee import LocalCallee, SkillIdentity
+
+    models = {alias: model_identity(model) for alias, model in settings.models.items()}
+    async with open_local_run(settings, file) as run:
+
+        def batch_size() -> int:
+            # No more, since a call's time runs while it waits for the engine.
+            on_gpu = (run.services.inference.device or "").startswith("cuda")
+            size = settings.engine.batch_size or (GPU_BATCH_SIZE if on_gpu else CPU_BATCH_SIZE)
+            return min(size, settings.limits.running_calls)
+
+        description = await run.runner.metadata(run.target, Call(admin=True))
+        identity = SkillIdentity(run.target.skill.digest, models)
+        versions = partial(version, run.services, Grants.local(run.services.settings))
+        yield LocalCallee(run.runner, run.target, description, identity, batch_size, versions)
+
+
+def _served_name(skill: str) -> str:
+    """A file's name stands for the skill that `pharia-host run` would make of it."""
+    if skill.endswith((".py", ".wasm")):
+        return f"local/{Path(skill).stem}"
+    if skill.count("/") > 1 or not all(part.strip(".") for part in skill.split("/")):
+        raise click.UsageError("With --url, SKILL is NAME or NAMESPACE/NAME.")
+    return skill if "/" in skill else f"local/{skill}"

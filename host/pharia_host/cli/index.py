@@ -1,25 +1,46 @@
-"""`pharia-host index`: its arguments. The work is in `index_actions`, which is slow to import."""
+"""`pharia-host index`. Results go to standard output, and progress and problems to the other."""
 
+import asyncio
+import dataclasses
 import json
-from collections.abc import Callable, Coroutine
+import logging
+import sys
+import textwrap
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, AsyncExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from .options import Command, read_settings, settings_options
 
 if TYPE_CHECKING:
-    from .index_actions import Actions
+    from ..documents.entries import Collection
+    from ..documents.service import Documents
+
+_PAGE = 1000
+_SECONDS_BETWEEN_LINES = 5
+
+Result = TypeVar("Result")
 
 
-def _collection(context: object, parameter: object, given: str | None) -> tuple[str, str] | None:
+def _progress_bar(title: str, every: float = 0) -> AbstractContextManager[Any]:
+    # Late, since it brings the whole SDK, which `--help` does not need.
+    from pharia_skill.cli.progress import progress_bar
+
+    return progress_bar(title, every)
+
+
+def _collection(context: object, parameter: object, given: str | None) -> "Collection | None":
+    from ..documents.entries import Collection
+
     if given is None:
         return None
     namespace, _, name = given.removesuffix("/").partition("/")
     if not namespace or not name or "/" in name:
         raise click.BadParameter(f"'{given}' is not of the form my-team/handbook")
-    return namespace, name
+    return Collection(namespace, name)
 
 
 def _json(context: object, parameter: object, given: str | None) -> Any:
@@ -42,10 +63,47 @@ def _collection_argument(command: Command) -> Command:
     return add(command)
 
 
-def _run(flags: dict[str, Any], work: Callable[["Actions"], Coroutine[Any, Any, None]]) -> None:
-    from .index_actions import run
+def _run(flags: dict[str, Any], work: Callable[["Documents"], Awaitable[Result]]) -> Result:
+    from ..documents.service import Documents
+    from ..inference.service import Inference
+    from ..telemetry import configure_logging
 
-    run(read_settings(**flags), work)
+    async def main() -> Result:
+        async with AsyncExitStack() as stack:
+            # It is never started, so the only model that loads is one that is asked to embed.
+            inference = Inference(settings)
+            stack.push_async_callback(inference.close)
+            documents = Documents(settings, inference)
+            stack.push_async_callback(documents.close)
+            return await work(documents)
+
+    settings = read_settings(**flags)
+    configure_logging("warning", "text")
+    # It warns of every flaw that it works around, without naming the file.
+    logging.getLogger("pypdf").setLevel(logging.CRITICAL)
+    return asyncio.run(main())
+
+
+def _say(text: str, *, err: bool = False) -> None:
+    """Documents and their names come from anywhere, and must not drive the terminal."""
+    from ..telemetry import without_control_codes
+
+    stream = sys.stderr if err else sys.stdout
+    # While a bar shows, the stream is a stand-in without an encoding.
+    encoding = stream.encoding or "utf-8"
+    encoded = without_control_codes(text).encode(encoding, errors="backslashreplace")
+    print(encoded.decode(encoding), file=stream)
+
+
+def _warn(text: str) -> None:
+    _say(text, err=True)
+
+
+def _print_json(value: Any) -> None:
+    from pharia_skill.csi.wire import dumps
+
+    # As bytes, since JSON is UTF-8 whatever the locale says.
+    click.echo(dumps(value).encode())
 
 
 @click.group()
@@ -64,6 +122,8 @@ def index() -> None:
 )
 @click.option("--metadata", metavar="JSON", callback=_json, help="Fields for every document.")
 @click.option("--prune", is_flag=True, help="Remove the documents whose files have gone from PATH.")
+@click.option("--allow-empty", is_flag=True, help="With --prune: also from a folder that is empty.")
+@click.option("--replace", is_flag=True, help="Also replace documents that came from other files.")
 @click.option(
     "--encoding",
     metavar="NAME",
@@ -72,21 +132,37 @@ def index() -> None:
 )
 @settings_options
 def add(
-    collection: tuple[str, str],
+    collection: "Collection",
     paths: tuple[Path, ...],
     metadata: Any,
     prune: bool,
+    allow_empty: bool,
+    replace: bool,
     encoding: str | None,
     **flags: Any,
 ) -> None:
     """Add files and folders: text, Markdown, HTML, PDF, Word, Excel, PowerPoint, CSV, JSON Lines.
 
-    A document is named by its path below the folder, and replaces one of the same name. Unchanged
-    ones are skipped. If a file cannot be read, the rest go in and the exit status is 1.
+    A document is named by its path below the folder. Unchanged ones are skipped. If a file cannot
+    be read, or another folder's document has its name, the rest go in and the exit status is 1.
     """
+    from ..documents.ingestion import FileIngestion
+
     if not isinstance(metadata, dict | None):
         raise click.BadParameter('give an object, such as {"year": 2030}', param_hint="--metadata")
-    _run(flags, lambda actions: actions.add(collection, paths, metadata, encoding, prune=prune))
+    options = (metadata, encoding, prune, replace, allow_empty)
+    with _progress_bar("Adding files", _SECONDS_BETWEEN_LINES) as show:
+        counts = _run(
+            flags,
+            lambda documents: FileIngestion(documents, collection, _warn, show, *options).run(
+                paths
+            ),
+        )
+    outcomes = ["added", "replaced", "unchanged", *["removed"] * prune]
+    outcomes += ["failed"] * bool(counts["failed"])
+    _say(f"{collection}: {', '.join(f'{counts[word]:,} {word}' for word in outcomes)}")
+    if counts["failed"]:
+        raise click.exceptions.Exit(1)
 
 
 @index.command("list")
@@ -95,12 +171,35 @@ def add(
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON Lines, with the metadata.")
 @settings_options
-def list_(collection: tuple[str, str] | None, as_json: bool, **flags: Any) -> None:
+def list_(collection: "Collection | None", as_json: bool, **flags: Any) -> None:
     """List the collections, or the documents of one."""
-    if collection is None:
-        _run(flags, lambda actions: actions.list_collections(as_json))
-    else:
-        _run(flags, lambda actions: actions.list_documents(collection, as_json))
+    from pharia_skill.csi.wire import encode
+
+    from ..documents.ingestion import counted
+
+    async def list_documents(documents: "Documents", collection: "Collection") -> None:
+        after = ""
+        while page := await documents.listing(collection, after, _PAGE):
+            for listed in page:
+                _print_json(encode(listed)) if as_json else _say(listed.name)
+            after = page[-1].name
+
+    if collection is not None:
+        _run(flags, lambda documents: list_documents(documents, collection))
+        return
+    if not (summaries := _run(flags, lambda documents: documents.summaries())):
+        _warn("There are no collections. Make one with `pharia-host index add`.")
+    for summary in summaries:
+        if as_json:
+            fields = dataclasses.asdict(summary)
+            for recipe in fields["indexes"].values():
+                del recipe["fingerprint"]
+            _print_json(fields)
+        else:
+            size = counted(summary.documents, "document")
+            indexes = ", ".join(f"{name} ({r.model})" for name, r in summary.indexes.items())
+            name = f"{summary.namespace}/{summary.collection}"
+            _say(f"{name}  {size}  indexes: {indexes or 'none built'}")
 
 
 @index.command()
@@ -126,7 +225,7 @@ def list_(collection: tuple[str, str] | None, as_json: bool, **flags: Any) -> No
 @click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
 @settings_options
 def search(
-    collection: tuple[str, str],
+    collection: "Collection",
     query: tuple[str, ...],
     index_name: str,
     max_results: int,
@@ -138,10 +237,15 @@ def search(
     **flags: Any,
 ) -> None:
     """Show the passages that best match QUERY."""
+    from pharia_skill.csi.document_index import SearchRequest
+    from pharia_skill.csi.wire import decode, encode
+
+    from ..caller import Caller
+
     request = {
         "index_path": {
-            "namespace": collection[0],
-            "collection": collection[1],
+            "namespace": collection.namespace,
+            "collection": collection.name,
             "index": index_name,
         },
         "query": " ".join(query),
@@ -151,7 +255,18 @@ def search(
         "min_score": min_score,
         "filters": [filters] if isinstance(filters, dict) else filters,
     }
-    _run(flags, lambda actions: actions.search(request, as_json))
+    asked = decode(SearchRequest, request)
+    with _progress_bar("Searching"):
+        hits = _run(flags, lambda documents: documents.search(asked, Caller()))
+    if not hits:
+        _warn("Nothing was found.")
+    for hit in hits:
+        if as_json:
+            _print_json(encode(hit))
+        else:
+            place = f"item {hit.start.item}, characters {hit.start.position}-{hit.end.position}"
+            _say(f"{hit.score:.3f}  {hit.document_path.name}  ({place})")
+            _say(textwrap.indent(hit.content, "    ") + "\n")
 
 
 @index.command()
@@ -166,16 +281,30 @@ def search(
 )
 @settings_options
 def remove(
-    collection: tuple[str, str],
+    collection: "Collection",
     names: tuple[str, ...],
     everything: bool,
     index_name: str | None,
     **flags: Any,
 ) -> None:
     """Remove documents by name, a whole collection, or an index's vectors."""
+    from ..documents.ingestion import counted
+
+    async def work(documents: "Documents") -> None:
+        if names:
+            await documents.remove(collection, names)
+            _say(f"Removed {counted(len(set(names)), 'document')} from {collection}.")
+        elif (name := index_name) is not None:
+            await documents.remove_index(collection, name)
+            _say(f"Removed the vectors of '{name}' from {collection}. The documents are kept.")
+        else:
+            await documents.remove_collection(collection)
+            _say(f"Removed {collection}.")
+        await documents.build_graphs(collection)
+
     if [bool(names), everything, index_name is not None].count(True) != 1:
         raise click.UsageError("Give either the names of documents, or --all, or --index NAME.")
-    _run(flags, lambda actions: actions.remove(collection, names, index_name))
+    _run(flags, work)
 
 
 @index.command()
@@ -183,7 +312,9 @@ def remove(
 @settings_options
 def backup(file: Path, **flags: Any) -> None:
     """Write all collections to FILE, as they are at one moment."""
-    _run(flags, lambda actions: actions.back_up(file))
+    with _progress_bar("Backing up"):
+        _run(flags, lambda documents: documents.back_up(file))
+    _say(f"Wrote {file}.")
 
 
 @index.command()
@@ -191,4 +322,9 @@ def backup(file: Path, **flags: Any) -> None:
 @settings_options
 def restore(file: Path, **flags: Any) -> None:
     """Replace all collections by those of the backup FILE."""
-    _run(flags, lambda actions: actions.restore(file))
+    from ..documents.ingestion import counted
+
+    with _progress_bar("Restoring"):
+        summaries = _run(flags, lambda documents: documents.restore(file))
+    size = counted(sum(summary.documents for summary in summaries), "document")
+    _say(f"Restored {size} in {counted(len(summaries), 'collection')}.")

@@ -1,4 +1,4 @@
-"""Run the app on uvicorn until it is told to stop, or cannot start."""
+"""Runs the app on uvicorn until it is told to stop or cannot start, and reloads it on SIGHUP."""
 
 import asyncio
 import gc
@@ -8,7 +8,8 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 import click
 import uvicorn
@@ -16,11 +17,12 @@ import uvloop
 from fastapi import FastAPI
 
 from ..api.state import Host
-from ..app import create_app
+from ..app import check_settings, create_app
+from ..config.layers import ConfigError
 from ..config.settings import Settings
+from ..errors import HostError
 from .banner import banner
 from .connections import http_protocol, raise_descriptor_limit
-from .reloading import reload_when_asked
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +35,19 @@ _GC_THRESHOLDS, _GC_DUE, _FEW_REQUESTS = (5_000, 10, 200), 5, 100
 
 
 def serve(settings: Settings, read_again: Callable[[], Settings]) -> None:
+    """As the host's only server process."""
+    prepare_process()
+    app = create_app(settings)
+    with listen(settings) as listener:
+        uvloop.run(_OnlyServer(app, settings, listener, read_again).run_and_report())
+
+
+def prepare_process() -> None:
     gc.freeze()  # Or each full collection would stall all streams to walk through every import.
     gc.set_threshold(*_GC_THRESHOLDS)
-    app = create_app(settings)
-    with _listen(settings) as listener:
-        # After draining, uvicorn raises the signal again. Caught here, it makes a clean exit.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: None)
-        uvloop.run(_Server(app, settings, listener, read_again).run_and_report())
 
 
-def _listen(settings: Settings) -> socket.socket:
+def listen(settings: Settings) -> socket.socket:
     address = settings.bind.strip("[]")
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
@@ -56,6 +60,12 @@ def _listen(settings: Settings) -> socket.socket:
         ) from None
 
 
+def url_of(listener: socket.socket) -> str:
+    address, port = listener.getsockname()[:2]
+    address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+
 async def _end_after_drain(host: Host) -> None:
     """What still runs then fails with 503, where uvicorn's own cancelling would give a 500."""
     await asyncio.sleep(host.settings.drain_timeout)
@@ -64,23 +74,25 @@ async def _end_after_drain(host: Host) -> None:
     await host.services.inference.close()
 
 
-def _exit() -> None:
+def exit_after_drain(settings: Settings) -> None:
     """Python waits for its threads, and cannot stop one that is stuck in a library."""
-    log.warning("Exiting without waiting for the work that is still under way.")
-    os._exit(0)
+
+    def exit_now() -> None:
+        log.warning("Exiting without waiting for the work that is still under way.")
+        os._exit(0)
+
+    deadline = threading.Timer(settings.drain_timeout + _EXIT_SECONDS, exit_now)
+    deadline.daemon = True
+    deadline.start()
 
 
-class _Server(uvicorn.Server):
-    def __init__(
-        self,
-        app: FastAPI,
-        settings: Settings,
-        listener: socket.socket,
-        read_again: Callable[[], Settings],
-    ) -> None:
+class Server(uvicorn.Server):
+    """One of the host's `processes`."""
+
+    def __init__(self, app: FastAPI, settings: Settings, processes: int = 1) -> None:
         config = uvicorn.Config(
             app,
-            http=http_protocol(settings.limits, raise_descriptor_limit()),
+            http=http_protocol(settings.limits, raise_descriptor_limit(), processes),
             lifespan="on",
             ws="none",
             log_config=None,
@@ -91,27 +103,13 @@ class _Server(uvicorn.Server):
             timeout_graceful_shutdown=math.ceil(settings.drain_timeout) + _ANSWER_SECONDS,
         )
         super().__init__(config)
-        self._app, self._listener, self._read_again = app, listener, read_again
-        self._failure: Exception | None = None
+        self.app = app
 
-    async def run_and_report(self) -> None:
-        # libuv accepts one connection for each socket in a round of the loop. With a single socket,
-        # a probe would wait until the whole burst before it had been served.
-        copies = [self._listener.dup() for _ in range(_ACCEPTS_PER_ROUND - 1)]
-        await self.serve([self._listener, *copies])
-        if self._failure:
-            raise self._failure
-
-    async def main_loop(self) -> None:
-        host, hung_up = self._app.state.host, asyncio.Event()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
-        reloading = asyncio.create_task(reload_when_asked(host, self._read_again, hung_up))
-        announcement = asyncio.create_task(self._announce(host))
-        try:
-            await super().main_loop()
-        finally:
-            announcement.cancel()
-            reloading.cancel()
+    async def run_on(self, listeners: list[socket.socket]) -> None:
+        # After draining, uvicorn raises the signal again. Caught here, it makes a clean exit.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+        await self.serve(listeners)
 
     async def on_tick(self, counter: int) -> bool:
         if gc.get_count()[2] >= _GC_DUE and len(self.server_state.tasks) <= _FEW_REQUESTS:
@@ -119,23 +117,97 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        deadline = threading.Timer(self._app.state.settings.drain_timeout + _EXIT_SECONDS, _exit)
-        deadline.daemon = True
-        deadline.start()
-        ending = asyncio.create_task(_end_after_drain(self._app.state.host))
+        exit_after_drain(self.app.state.host.settings)
+        ending = asyncio.create_task(_end_after_drain(self.app.state.host))
         try:
             await super().shutdown(sockets)
         finally:
             ending.cancel()
 
+
+class _OnlyServer(Server):
+    def __init__(
+        self,
+        app: FastAPI,
+        settings: Settings,
+        listener: socket.socket,
+        read_again: Callable[[], Settings],
+    ) -> None:
+        super().__init__(app, settings)
+        self._listener, self._read_again = listener, read_again
+        self._failure: Exception | None = None
+
+    async def run_and_report(self) -> None:
+        # libuv accepts one connection for each socket in a round of the loop. With a single socket,
+        # a probe would wait until the whole burst before it had been served.
+        copies = [self._listener.dup() for _ in range(_ACCEPTS_PER_ROUND - 1)]
+        await self.run_on([self._listener, *copies])
+        if self._failure:
+            raise self._failure
+
+    async def main_loop(self) -> None:
+        host, hung_up = self.app.state.host, asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
+        reloading = asyncio.create_task(
+            reload_when_asked(
+                host.settings, self._read_again, partial(apply_settings, host), hung_up
+            )
+        )
+        announcement = asyncio.create_task(self._announce(host))
+        try:
+            await super().main_loop()
+        finally:
+            announcement.cancel()
+            reloading.cancel()
+
     async def _announce(self, host: Host) -> None:
-        address, port = self._listener.getsockname()[:2]
-        address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        click.echo(f"Starting on {url}")
+        click.echo(f"Starting on {(url := url_of(self._listener))}")
         try:
             await host.started
         except Exception as error:
             self._failure, self.should_exit = error, True
         else:
             click.echo(await banner(host, url))
+
+
+async def reload_when_asked(
+    settings: Settings,
+    read: Callable[[], Settings],
+    apply: Callable[[Settings], Awaitable[None]],
+    asked: asyncio.Event,
+) -> None:
+    """One reload at a time. Requests that come during one are served by the next."""
+    while await asked.wait():
+        asked.clear()
+        try:
+            given = await asyncio.to_thread(read)
+            await apply(settings := _reloaded(settings, given))
+        except HostError as error:
+            log.error("The settings were not reloaded, and the old ones stay. %s", error)
+        except Exception:
+            log.exception("Reloading the settings failed.")
+        else:
+            if keys := [key for key, value in given if value != getattr(settings, key)]:
+                ignored = ", ".join(keys).replace("_", "-")
+                log.warning("The changes to %s take effect only after a restart.", ignored)
+            log.info("Reloaded the namespaces and the tokens.")
+
+
+def _reloaded(old: Settings, given: Settings) -> Settings:
+    access = old.access.model_copy(
+        update={"tokens": given.access.tokens, "no_auth": given.access.no_auth}
+    )
+    new = old.model_copy(update={"namespaces": given.namespaces, "access": access})
+    # A file that is being saved may be empty for a moment.
+    if old.access.tokens and not access.tokens and not access.no_auth:
+        raise ConfigError("They have no token, which would let everyone in. That takes a restart.")
+    check_settings(new)
+    return new
+
+
+async def apply_settings(host: Host, settings: Settings) -> None:
+    # At once, since a token that is withdrawn must not wait for skills to compile.
+    host.settings = settings
+    host.services.outbound.update(settings)
+    await asyncio.wait([host.started])
+    await host.catalog.update(settings)

@@ -19,6 +19,7 @@ class Limits(Section):
     write_timeout: PositiveFloat = 60
     idle_connections: PositiveInt = 4096
     transfer_memory: Size = ByteSize(512 * MIB)
+    file_memory: Size = ByteSize(512 * MIB)
     skill_output: Size = ByteSize(50 * MIB)
     # Pydantic parses no deeper, here or inside a skill.
     json_nesting: Annotated[int, Field(gt=0, le=200)] = 200

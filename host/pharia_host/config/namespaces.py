@@ -1,23 +1,126 @@
-"""`[namespaces.NAME]`: a team's skills and tools, and the file in which a team lists them."""
+"""`[namespaces.NAME]`: a team's skills, tools and HTTP services, and the team's own file."""
 
 import re
 from collections import Counter
 from collections.abc import Container
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, SecretStr, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 
-from pharia_skill.registry.errors import RegistryError
+from pharia_skill.registry import RegistryError
 from pharia_skill.registry.reference import Reference
 
-from .http import HttpService
-from .section import Section
-from .tools import McpServer, NativeTool
+from .credentials import variables_in, without_secrets
+from .section import Duration, Section
 
+# Not TRACE, which would show a skill the operator's headers, nor CONNECT.
+Method = Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
+HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+NativeTool = Literal["add", "subtract", "saboteur"]
 TEST_NAMESPACE = "test-beta"
 """PhariaEngine's namespace of diagnostic skills, which is there without being configured."""
+
+
+class HttpService(Section):
+    """In `url` and the values of `headers`, `${NAME}` is a variable of the host's environment."""
+
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    url: str = Field(repr=False)
+    headers: dict[str, SecretStr] = {}
+    methods: list[Method] = ["GET"]
+    timeout: Annotated[Duration, Field(gt=0)] = 30
+    """For one request, from connecting to the last byte of the response."""
+
+    @field_validator("url")
+    @classmethod
+    def _is_a_base(cls, url: str) -> str:
+        if not variables_in(url):
+            check_base_url(url)
+        return url
+
+    @field_validator("headers")
+    @classmethod
+    def _have_names(cls, headers: dict[str, SecretStr]) -> dict[str, SecretStr]:
+        if not all(map(HEADER_NAME.fullmatch, headers)):
+            raise ValueError('a header is written as NAME = "VALUE", with no space or ":" in NAME')
+        return headers
+
+    @field_validator("methods", mode="before")
+    @classmethod
+    def _in_any_case(cls, given: Any) -> Any:
+        return [str(method).upper() for method in given] if isinstance(given, list) else given
+
+
+def _is_http_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+def check_base_url(url: str) -> None:
+    """Raises a `ValueError` that does not quote the URL."""
+    if not _is_http_url(url) or re.search(r"\s", url):
+        raise ValueError("a service's url looks like https://HOST/PATH")
+    if "@" in urlsplit(url).netloc or "?" in url or "#" in url:
+        raise ValueError("a service's url has no login, query or fragment; put keys in `headers`")
+
+
+class McpServer(Section):
+    """A URL alone, or a table. Only the operator's own config may give a table.
+
+    In the values of `headers` and `env`, `${NAME}` stands for a variable of the host's environment.
+    """
+
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    url: str | None = Field(default=None, repr=False)
+    headers: dict[str, SecretStr] = {}
+    command: str | None = None
+    args: list[str] = Field(default=[], repr=False)
+    env: dict[str, SecretStr] = {}
+    cwd: Path | None = None
+    timeout: PositiveFloat = 60
+    """Seconds for one tool call, connecting included."""
+
+    @property
+    def label(self) -> str:
+        """What logs and callers may see: a URL's login and query, or arguments, can be secret."""
+        return Path(self.command or "").name if self.url is None else without_secrets(self.url)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_url(cls, given: Any) -> Any:
+        return {"url": given} if isinstance(given, str) else given
+
+    @field_validator("url")
+    @classmethod
+    def _is_http(cls, url: str | None) -> str | None:
+        if url is not None and not _is_http_url(url):
+            raise ValueError("an MCP server's url looks like http://HOST:PORT/PATH")
+        return url
+
+    @model_validator(mode="after")
+    def _has_one_transport(self) -> Self:
+        if bool(self.url) == bool(self.command):
+            raise ValueError("an MCP server needs either `url` or `command`, and not both")
+        if self.url and (self.args or self.env or self.cwd):
+            raise ValueError("`args`, `env` and `cwd` go with `command`, not with `url`")
+        if self.command and self.headers:
+            raise ValueError("`headers` go with `url`; give a command its secrets in `env`")
+        return self
 
 
 def joke_model(aliases: Container[str]) -> str:

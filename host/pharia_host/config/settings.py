@@ -1,21 +1,124 @@
-"""All settings, as one value."""
+"""All settings as one value, with the tables `[access]`, `[engine]` and `[indexes]`."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import ByteSize, Field, field_validator
+from pydantic import (
+    ByteSize,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 
 from pharia_skill import disk
 from pharia_skill.loopback import is_loopback
 
-from .access import AccessSettings
-from .documents import IndexSettings
-from .engine import EngineSettings
 from .limits import Limits, Size
 from .models import ModelSettings, RemoteServer
 from .namespaces import NamespaceName, NamespaceSettings
-from .section import Section
-from .values import Address, Duration
+from .section import Address, Duration, Section
+
+MIN_SECRET_LENGTH = 16
+
+Use = Literal["skills", "tools", "models", "documents"]
+USES: frozenset[Use] = frozenset(get_args(Use))
+DEFAULT_INDEX = "default"
+
+
+class Token(Section):
+    """`[access.tokens.NAME]`. An admin may use every namespace; others only the listed ones."""
+
+    secret: SecretStr
+    admin: bool = False
+    namespaces: list[str] = []
+    allow: list[Use] = ["documents", "models", "skills"]
+    """What the token itself may ask for. It does not limit the skills that it calls.
+
+    `tools` must be asked for, since it goes round a skill's checks and approvals.
+    """
+
+    @field_validator("secret")
+    @classmethod
+    def _hard_to_guess(cls, secret: SecretStr) -> SecretStr:
+        text = secret.get_secret_value()
+        if len(text) < MIN_SECRET_LENGTH or not all("!" <= character <= "~" for character in text):
+            raise ValueError(
+                f"must be {MIN_SECRET_LENGTH} or more ASCII characters without spaces; "
+                "make one with: openssl rand -hex 24"
+            )
+        return secret
+
+    @model_validator(mode="after")
+    def _has_one_scope(self) -> Self:
+        if self.admin == bool(self.namespaces):
+            raise ValueError("needs either `admin = true` or a list of `namespaces`")
+        return self
+
+
+class AccessSettings(Section):
+    """`[access]`: who may call the host."""
+
+    tokens: dict[str, Token] = {}
+    no_auth: bool = False
+    cors_origins: list[str] = []
+    allowed_hosts: list[str] = []
+    """Names under which a proxy in front of a host on loopback is reached."""
+
+    @model_validator(mode="after")
+    def _secrets_are_distinct(self) -> Self:
+        if len({token.secret for token in self.tokens.values()}) < len(self.tokens):
+            raise ValueError("two tokens have the same secret")
+        return self
+
+
+CPU_BATCH_SIZE, GPU_BATCH_SIZE = 64, 256
+"""The defaults of `engine.batch-size`."""
+
+
+class EngineSettings(Section):
+    """`[engine]`: where and how local models run. What is left unset is chosen for the device."""
+
+    device: str = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    threads: PositiveInt | None = None
+    cache_size: Annotated[ByteSize, Field(gt=0)] | None = None
+    batch_size: PositiveInt | None = None
+    step_tokens: PositiveInt | None = None
+    guess_tokens: NonNegativeInt = 32
+    mask_time: Annotated[Duration, Field(gt=0)] = 2
+    gpu_layers: NonNegativeInt | None = None
+    cuda_graphs: bool = True
+    kernels: bool = True
+    stall_timeout: Annotated[Duration, Field(gt=0)] = 60
+    step_timeout: Annotated[Duration, Field(gt=0)] = 300
+
+    @field_validator("device")
+    @classmethod
+    def _known(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+            raise ValueError(f"'{device}' is not a device; use auto, cpu, cuda or cuda:N")
+        return device
+
+
+class IndexSettings(Section):
+    """`[indexes.NAME]`: how documents are cut and embedded."""
+
+    model: str = "embedding"
+    max_tokens: PositiveInt | None = None
+    """The size of a chunk. Unset, it is 256 or as much as the model reads, whichever is less."""
+    overlap: NonNegativeInt = 0
+    hnsw_from: NonNegativeInt = 20_000
+    """In PostgreSQL, the number of chunks from which a search is approximate. 0 is never."""
+
+    @model_validator(mode="after")
+    def _overlap_fits(self) -> Self:
+        if self.max_tokens is not None and self.overlap >= self.max_tokens:
+            raise ValueError("`overlap` must be less than `max-tokens`")
+        return self
 
 
 class SkillCacheSettings(Section):
@@ -28,6 +131,7 @@ class SkillCacheSettings(Section):
 class Settings(Section):
     bind: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8081
+    processes: Annotated[int, Field(ge=1, le=64)] | None = None
     data_dir: Path = Field(default_factory=disk.data_dir)
     cache_dir: Path = Field(default_factory=disk.cache_dir)
     drafts: bool | None = None

@@ -1,4 +1,4 @@
-"""Raw tables of keys, read by the light of the `Section` that they are to become."""
+"""Normalises raw TOML tables by the `Section` that they become, and words their errors."""
 
 import difflib
 import re

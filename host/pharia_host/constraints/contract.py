@@ -1,19 +1,26 @@
 """What a request demands of its reply, whichever backend writes it."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from pharia_skill.csi.inference import ChatParams, CompletionParams, Message, NamedToolChoice
 
 from ..config.limits import Limits
 from ..errors import InvalidRequest
-from .constraint import Compile, answer_recipe, argument_recipes, callable_schemas
 from .json.quotes import QuoteSources
 from .json.schema import Schema
-from .matching import Check
-from .recipe import Constraint, Recipe, compile_here
+from .lark import Check
+from .recipe import (
+    Constraint,
+    Recipe,
+    answer_recipe,
+    argument_recipes,
+    compile_here,
+)
+from .written.loosening import loosened, takes_values
+from .written.source import Source
 
 Recipes = Mapping[str | None, Recipe]
 """By the name of the tool, and under `None` for the answer."""
@@ -40,6 +47,8 @@ class Contract:
     forced: bool = False
     parallel: bool = True
     recipes: Recipes = field(default_factory=dict, compare=False)
+    source: Source | None = field(default=None, compare=False)
+    """If it is set, a model may spell values as this does, and the reply has to be respelled."""
 
     @classmethod
     def of(
@@ -50,7 +59,10 @@ class Contract:
 
     @classmethod
     def assemble(
-        cls, params: ChatParams | CompletionParams, recipes: Recipes, compile: Compile
+        cls,
+        params: ChatParams | CompletionParams,
+        recipes: Recipes,
+        compile: Callable[[Recipe], Constraint | None],
     ) -> Self:
         answer = compile(recipes[None]) if None in recipes else None
         closes = isinstance(params, ChatParams) and params.on_limit
@@ -62,7 +74,9 @@ class Contract:
         if isinstance(params, CompletionParams) or not params.tools:
             return cls(answer, recipes=recipes)
         offered = tuple(tool.name for tool in params.tools)
-        tools = callable_schemas({name: recipes[name] for name in offered}, compile)
+        # A tool that needs a quote which the sources do not hold cannot be called, and is left out.
+        compiled = {name: compile(recipes[name]) for name in offered}
+        tools = {name: schema for name, schema in compiled.items() if isinstance(schema, Schema)}
         parallel = params.parallel_tool_calls is not False
         match params.tool_choice:
             case "none":
@@ -74,6 +88,23 @@ class Contract:
             case "required":
                 return cls(None, _callable(tools), offered, True, parallel, recipes)
         return cls(answer, tools, offered, False, parallel, recipes)
+
+    def loosened(self, source: Callable[[], Source], *, quoted: bool = False) -> Self:
+        """It lets a model copy the amounts and dates of the source. It blocks."""
+        every = [(None, self.answer), *self.tools.items()]
+        strict = {name: s for name, s in every if isinstance(s, Schema) and takes_values(s)}
+        if not strict:
+            return self
+        read = source()
+        # The prompt shows such an answer's numbers as strings. A tool's stay as they are.
+        loose = {
+            name: loosened(schema, read, quoted=quoted or (not name and read.has_amounts_to_copy))
+            for name, schema in strict.items()
+        }
+        if loose == strict:
+            return self
+        tools = {name: loose.get(name, schema) for name, schema in self.tools.items()}
+        return replace(self, answer=loose.get(None, self.answer), tools=tools, source=read)
 
     @property
     def binds(self) -> bool:

@@ -1,10 +1,10 @@
 """The syntax tree that regexes and EBNF grammars share, and its spelling as a regex."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from .rules import escape, times
+from .lark import GrammarError, escape, times
 
 _LAST_CHARACTER = 0x10FFFF
 Ranges = tuple[tuple[int, int], ...]
@@ -145,3 +145,33 @@ def to_regex(node: Expression, spell: Callable[[Chars], str] = Chars.regex) -> s
         case Repeat(item, low, high):
             return f"(?:{to_regex(item, spell)}){times(low, high)}"
     return ""
+
+
+_MAX_FORCED = 100_000
+
+
+def shortest_match(node: Expression, of_rule: Mapping[str, int] | None = None) -> int:
+    """The length of the shortest text, which is checked for every part of `node` too."""
+    parts = [shortest_match(child, of_rule) for child in children(node)]
+    match node:
+        case Chars():
+            return 1
+        case Name(name):
+            return (of_rule or {}).get(name, 0)
+        case Series():
+            return checked_length(sum(parts))
+        case Either():
+            return min(parts)
+        case Repeat(_, low):
+            return checked_length(low * max(parts[0], 1))
+    return 0
+
+
+def checked_length(length: int) -> int:
+    """Refuses a constraint that can force a huge text, such as `(a{1000}){1000000}`.
+
+    llguidance works out all that is forced before it allows a token, and nothing can interrupt it.
+    """
+    if length > _MAX_FORCED:
+        raise GrammarError(f"is too large: a part of it takes over {_MAX_FORCED:,} characters")
+    return length

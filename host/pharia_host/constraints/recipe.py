@@ -1,24 +1,37 @@
-"""All that a constraint is compiled from, and the constraints that were compiled lately."""
+"""What a request's constraints are compiled from, and the cache of those compiled lately."""
 
 import json
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
+from cachetools import LRUCache
+
+from pharia_skill.csi.inference import (
+    ChatParams,
+    CompletionParams,
+    Grammar,
+    JsonSchema,
+    Regex,
+    ResponseFormat,
+    Tool,
+)
+
+from ..config.limits import Limits
 from ..errors import InvalidRequest
-from .ebnf.compiler import Ebnf
-from .json.cost import plain_size
+from .ebnf import Ebnf
+from .json.check import QUOTE
 from .json.quotes import NothingToQuote, QuoteSources
-from .json.schema import Schema
-from .matching import Check, GrammarError
-from .regex.compiler import WholeRegex
-from .regex.cost import is_plain_regex
-from .rules import Rules
+from .json.schema import Schema, plain_size
+from .lark import Check, GrammarError, Rules
+from .regex import WholeRegex, is_plain_regex
 
 _LARGE = 32 << 10
 _REGEX_SIZE = 20
+_CACHED_CHARACTERS = 8_000_000
+_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+_FEW_VALUES, _FEW_CHARACTERS = 500, 16 << 10
 
 
 class Constraint(Protocol):
@@ -49,7 +62,7 @@ class Recipe:
 
     @property
     def stages(self) -> list["Recipe"]:
-        """A schema is vetted without its sources, which change from request to request."""
+        """A schema is first compiled without its sources, which change from request to request."""
         return [replace(self, sources=None), self] if self.sources else [self]
 
     def plain_size(self) -> int | None:
@@ -86,13 +99,27 @@ def build_all(recipes: Iterable[Recipe]) -> list[Constraint | None]:
     return [recipe.build() for recipe in recipes]
 
 
+def _cache(count: int) -> LRUCache[Recipe, tuple[Constraint, int]]:
+    """Bounded by characters too, since a short source can have a long grammar."""
+    least = _CACHED_CHARACTERS // count
+    return LRUCache(_CACHED_CHARACTERS, lambda entry: max(least, entry[1]))
+
+
+# Those with quotes are kept apart, since most sources come only once and would push the others out.
+_PLAIN, _QUOTING, _LOCK = _cache(512), _cache(16), threading.Lock()
+
+
 def cached(recipe: Recipe) -> Constraint | None:
-    return (_quoting if recipe.sources else _plain).get(recipe)
+    with _LOCK:
+        entry = (_QUOTING if recipe.sources else _PLAIN).get(recipe)
+    return entry[0] if entry else None
 
 
 def remember(recipe: Recipe, constraint: Constraint | None) -> Constraint | None:
     if constraint:
-        (_quoting if recipe.sources else _plain).put(recipe, constraint)
+        size = min(len(recipe.source) + len(constraint.grammar), _CACHED_CHARACTERS)
+        with _LOCK:
+            (_QUOTING if recipe.sources else _PLAIN)[recipe] = constraint, size
     return constraint
 
 
@@ -109,30 +136,70 @@ def _as_arguments(document: dict[str, Any]) -> dict[str, Any]:
     return document
 
 
-class _Recent:
-    """Bounded by characters too, since a short source can have a long grammar."""
-
-    def __init__(self, count: int, characters: int) -> None:
-        self._count, self._room = count, characters
-        self._kept = OrderedDict[Recipe, Constraint]()
-        self._lock = threading.Lock()
-
-    def get(self, recipe: Recipe) -> Constraint | None:
-        with self._lock:
-            if constraint := self._kept.get(recipe):
-                self._kept.move_to_end(recipe)
-            return constraint
-
-    def put(self, recipe: Recipe, constraint: Constraint) -> None:
-        with self._lock:
-            if recipe not in self._kept:
-                self._kept[recipe] = constraint
-                self._room -= len(recipe.source) + len(constraint.grammar)
-            while len(self._kept) > (self._count if self._room >= 0 else 1):
-                recipe, constraint = self._kept.popitem(last=False)
-                self._room += len(recipe.source) + len(constraint.grammar)
+def has_small_constraints(params: ChatParams | CompletionParams) -> bool:
+    """Whether its schemas and tools are small enough to write out on the event loop."""
+    tools = (params.tools or []) if isinstance(params, ChatParams) else []
+    values: list[object] = [params.response_format, tools]
+    characters = 0
+    for value in values:
+        if isinstance(value, JsonSchema | Tool | Regex | Grammar):
+            value = vars(value)
+        if isinstance(value, str):
+            characters += len(value)
+        elif isinstance(value, dict | list | tuple):
+            if len(values) + len(value) > _FEW_VALUES:
+                return False
+            values += (*value, *value.values()) if isinstance(value, dict) else value
+        elif isinstance(value, int):
+            characters += value.bit_length()
+    return characters <= _FEW_CHARACTERS
 
 
-_plain = _Recent(512, 8_000_000)
-# Apart from the others, since most sources come only once and would push them out.
-_quoting = _Recent(16, 8_000_000)
+def answer_recipe(
+    format: ResponseFormat | None, limits: Limits, sources: QuoteSources | None = None
+) -> Recipe | None:
+    match format:
+        case JsonSchema(schema=schema) if schema is not None:
+            recipe = Recipe("The response schema", "schema", _source(schema))
+        case "json_object" | JsonSchema():
+            recipe = Recipe("The response schema", "schema", '{"type": "object"}')
+        case Regex(pattern):
+            recipe, sources = Recipe("The regex", "regex", pattern), None
+        case Grammar(grammar):
+            recipe, sources = Recipe("The grammar", "grammar", grammar), None
+        case _:
+            return None
+    return _checked(recipe, sources, limits)
+
+
+def argument_recipes(
+    tools: list[Tool], limits: Limits, sources: QuoteSources | None = None
+) -> dict[str, Recipe]:
+    """Each tool's schema is compiled alone, so its references stay its own."""
+    texts = {tool.name: _source(tool.input_schema or _NO_ARGUMENTS) for tool in tools}
+    if len(texts) > 1:
+        _check_size("The tools' schemas together", "are", "".join(texts.values()), limits)
+    return {
+        name: _checked(Recipe(f"The schema of tool '{name}'", "arguments", text), sources, limits)
+        for name, text in texts.items()
+    }
+
+
+def _checked(recipe: Recipe, sources: QuoteSources | None, limits: Limits) -> Recipe:
+    _check_size(recipe.what, "is", recipe.source, limits)
+    if sources is None or f'"format":"{QUOTE}"' not in recipe.source:
+        return recipe
+    _check_size("The sources of the quotes", "are", "".join(sources.texts), limits)
+    return replace(recipe, sources=sources)
+
+
+def _source(schema: dict[str, Any]) -> str:
+    """The cache's key. It keeps the order of properties, which is the order of the reply."""
+    return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+
+
+def _check_size(what: str, verb: str, source: str, limits: Limits) -> None:
+    if (size := len(source.encode(errors="replace"))) > limits.constraint_size:
+        raise InvalidRequest(
+            f"{what} {verb} {size:,} bytes, over {limits.describe('constraint_size')}."
+        )

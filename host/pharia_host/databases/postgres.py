@@ -11,7 +11,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg_pool import ConnectionPool
 
 from ..errors import Unavailable
-from .transaction import Transaction, first
+from . import Transaction, first
 
 _SET_UP_LOCK = int.from_bytes(b"pharia")
 # More than a room has threads, so that nobody waits for a connection that is in use.

@@ -1,40 +1,46 @@
 """The file of a batch's results, which a later run can go on with.
 
 A row is appended as soon as it is done, so the file itself says what is left to do. The state
-beside it says only which inputs and which skill the rows belong to.
+beside it is a journal. It begins with the inputs and the skill that the rows belong to, and gains
+a line for each thing that their calls use, and one before a row's call acts.
 """
 
+import asyncio
 import dataclasses
 import fcntl
 import json
 import os
 from array import array
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
-from pydantic_core import from_json
-
+from pharia_skill.csi.numerals import loads
 from pharia_skill.csi.wire import dumps
-from pharia_skill.disk import atomic_write
+from pharia_skill.disk import atomic_write, remove_partial
 
 from ..errors import Conflict, InvalidRequest
 from .callee import SkillIdentity
 
-STATE_VERSION = 1
+STATE_VERSION = 2
+"""Version 1 had only the journal's first entry, over several lines."""
 _MISSING = -1
 _WAY_OUT = "Pass --restart to replace it, or name another file."
-_CHANGES = {"inputs": "the inputs", "skill": "the skill", "models": "the models"}
+_ACCEPT = "Pass --accept-changes to keep its rows and go on, or --restart to replace it."
+
+
+Retry = Literal["all", "harmless"] | None
+"""Which failed rows run again. A harmless one has not acted."""
 
 
 class OtherBatch(Conflict):
     """The results that are there belong to something else."""
 
-    def __init__(self, path: Path, cause: str) -> None:
-        super().__init__(f"Cannot go on with {path}: {cause}. {_WAY_OUT}")
+    def __init__(self, path: Path, cause: str, way_out: str = _WAY_OUT) -> None:
+        super().__init__(f"Cannot go on with {path}: {cause}. {way_out}")
         self.cause = cause
 
 
@@ -59,8 +65,15 @@ def own_files(path: Path) -> set[Path]:
 
 
 class Results:
-    def __init__(self, path: Path, rows: int) -> None:
-        self.path, self.done, self.failed = path, 0, 0
+    """Holds each row's offset in the file, and no result."""
+
+    def __init__(self, path: Path, rows: int, journal: "_Journal") -> None:
+        self.path, self.done, self.failed, self.acted = path, 0, 0, 0
+        self.interrupted = set(journal.acting)
+        """Of the rows that have no result, these may have acted."""
+        self.used = journal.used
+        """The versions of what the rows' calls have used."""
+        self._journal = journal
         self._offsets = array("q", [_MISSING]) * rows
         self._file: BinaryIO = path.open("a+b")
 
@@ -68,7 +81,7 @@ class Results:
         return self._offsets[row - 1] != _MISSING
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(from_json, self._lines())
+        return map(loads, self._lines())
 
     def add(self, result: dict[str, Any]) -> None:
         offset = self._file.seek(0, os.SEEK_END)
@@ -76,12 +89,24 @@ class Results:
         self._file.flush()
         self._count(result, offset)
 
+    async def will_act(self, row: int) -> None:
+        """Records that the row's call is about to act, and returns once that is on the disk."""
+        self._journal.add({"acts": row})
+        await asyncio.to_thread(os.fsync, self._journal.file.fileno())
+
+    def record_use(self, name: str, version: str) -> None:
+        if self.used.get(name) != version:
+            self._journal.add({"uses": name, "version": version})
+
     def sort(self) -> None:
-        """Calls end in any order, and a finished file is in the order of its inputs."""
+        """Puts the rows in the order of their inputs, since calls end in any order."""
         if any(a > b for a, b in pairwise(self._offsets)):
             self._rewrite()
 
-    def load(self, retry_failed: bool) -> None:
+    def load(self, retry: Retry) -> None:
+        """Reads an earlier run's results, and removes those that are cut off or run again."""
+        if retry == "all":
+            self.interrupted.clear()
         offset, untidy = self._file.seek(0), False
         for number, line in enumerate(self._file, 1):
             result = self._parse(line)
@@ -90,7 +115,10 @@ class Results:
             if result is None and whole and line.strip():
                 cause = f"its line {number} is no row of this batch, and must be removed"
                 raise OtherBatch(self.path, cause)
-            if result and result["row"] not in self and not (retry_failed and "error" in result):
+            if result and "error" in result and retry and (retry == "all" or "acted" not in result):
+                self.interrupted.discard(result["row"])
+                untidy = True
+            elif result and result["row"] not in self:
                 self._count(result, offset)
                 untidy |= not whole
             else:
@@ -98,6 +126,10 @@ class Results:
             offset += len(line)
         if untidy:
             self._rewrite()
+
+    def delete(self) -> None:
+        self.path.unlink(missing_ok=True)
+        state_path(self.path).unlink(missing_ok=True)
 
     def close(self) -> None:
         self._file.close()
@@ -116,6 +148,7 @@ class Results:
         self._offsets[result["row"] - 1] = offset
         self.done += 1
         self.failed += "error" in result
+        self.acted += "acted" in result
 
     def _lines(self) -> Iterator[bytes]:
         for offset in self._offsets:
@@ -135,9 +168,55 @@ class Results:
         self._file = self.path.open("a+b")
 
 
+class _Journal:
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+        self.state: dict[str, Any] = {}
+        self.used: dict[str, str] = {}
+        self.acting: set[int] = set()
+
+    def read(self, results: Path) -> None:
+        text = self.file.read()
+        try:
+            self.state, end = json.JSONDecoder().raw_decode(text.decode("latin-1"))
+            if (version := self.state["version"]) not in (1, STATE_VERSION):
+                cause = f"its state has version {version}, and this release reads {STATE_VERSION}"
+                raise OtherBatch(results, cause)
+            # A kill may have cut off the last line, and then its call has not acted.
+            *lines, cut = text[end:].split(b"\n")
+            for line in filter(bytes.strip, lines):
+                self._apply(json.loads(line))
+        except (ValueError, KeyError, TypeError):
+            raise OtherBatch(results, f"{state_path(results).name} is damaged") from None
+        self.file.truncate(len(text) - len(cut))
+
+    def begin(self, state: BatchState) -> None:
+        self.file.truncate(0)
+        self.add(state.as_json())
+        os.fsync(self.file.fileno())
+
+    def add(self, entry: dict[str, Any]) -> None:
+        self.file.write(f"{json.dumps(entry)}\n".encode())
+        self.file.flush()
+        self._apply(entry)
+
+    def _apply(self, entry: dict[str, Any]) -> None:
+        if "acts" in entry:
+            self.acting.add(entry["acts"])
+        elif "uses" in entry:
+            self.used[entry["uses"]] = entry["version"]
+        else:
+            self.state |= entry
+
+
 @contextmanager
 def open_results(
-    path: Path, state: BatchState, *, restart: bool = False, retry_failed: bool = False
+    path: Path,
+    state: BatchState,
+    *,
+    restart: bool = False,
+    retry: Retry = None,
+    accept_changes: bool = False,
 ) -> Iterator[Results]:
     """Raises `OtherBatch` rather than add to results that are not of `state`."""
     try:
@@ -148,22 +227,33 @@ def open_results(
             if _has_rows(real) and not state_path(real).exists() and not restart:
                 raise OtherBatch(path, f"it has no {state_path(real).name} beside it")
             real.parent.mkdir(parents=True, exist_ok=True)
-            saved = stack.enter_context(_locked(state_path(real), path))
-            if restart or not _has_rows(real):
+            remove_partial(real.parent)
+            journal = _Journal(stack.enter_context(_locked(state_path(real), path)))
+            # A run may have been killed after it acted and before it had any result.
+            if restart or not (_has_rows(real) or has_acted(real)):
                 # In this order, a kill never leaves old rows under a new state.
                 real.write_bytes(b"")
-                saved.truncate(0)
-                saved.write(f"{json.dumps(state.as_json(), indent=2)}\n".encode())
-                saved.flush()
-                os.fsync(saved.fileno())
+                journal.begin(state)
             else:
-                _check_state(path, saved.read(), state.as_json())
-            results = Results(real, state.rows)
+                journal.read(path)
+                _check_state(path, journal, state.as_json(), accept_changes)
+            results = Results(real, state.rows, journal)
             stack.callback(results.close)
-            results.load(retry_failed)
+            results.load(retry)
             yield results
     except OSError as error:
         raise InvalidRequest(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def changed(path: Path, what: list[str]) -> OtherBatch:
+    return OtherBatch(path, f"{' and '.join(what)} changed since its rows were written", _ACCEPT)
+
+
+def has_acted(path: Path) -> bool:
+    """Whether a call may have acted in the run that has written these results."""
+    with suppress(FileNotFoundError), state_path(path).open("rb") as journal:
+        return path.exists() and any(line.startswith(b'{"acts"') for line in journal)
+    return False
 
 
 def _has_rows(path: Path) -> bool:
@@ -181,14 +271,12 @@ def _locked(state: Path, results: Path) -> Iterator[BinaryIO]:
         yield file
 
 
-def _check_state(path: Path, text: bytes, now: dict[str, Any]) -> None:
-    try:
-        saved = json.loads(text)
-        version = saved["version"]
-    except (ValueError, KeyError, TypeError):
-        raise OtherBatch(path, f"{state_path(path).name} is damaged") from None
-    if version != STATE_VERSION:
-        cause = f"its state has version {version}, and this pharia-local reads {STATE_VERSION}"
-        raise OtherBatch(path, cause)
-    if changed := [words for key, words in _CHANGES.items() if saved.get(key) != now[key]]:
-        raise OtherBatch(path, f"{' and '.join(changed)} changed since its rows were written")
+def _check_state(path: Path, journal: _Journal, now: dict[str, Any], accept: bool) -> None:
+    if journal.state.get("inputs") != now["inputs"]:
+        raise OtherBatch(path, "the inputs changed since its rows were written")
+    if other := {
+        key: now[key] for key in ("skill", "models") if journal.state.get(key) != now[key]
+    }:
+        if not accept:
+            raise changed(path, [f"the {key}" for key in other])
+        journal.add(other)

@@ -1,22 +1,21 @@
-"""What a skill's schemas say about a field, beyond what `InputPlace` tells."""
+"""What a skill's schemas say about a field, beyond what `SchemaPlace` tells."""
 
 import unicodedata
 
+from pharia_skill.csi.subschemas import SchemaPlace
 from pharia_skill.csi.wire import Json, dumps
 
-from ..calls.inputs import InputPlace
 
-
-def required(place: InputPlace) -> list[str]:
+def required(place: SchemaPlace) -> list[str]:
     """The fields that every kind of object at this place must have."""
-    objects = [option for option in place.options if "properties" in option]
+    objects = [option for option in place.parts if "properties" in option]
     return [name for name in place.names if all(name in o.get("required", ()) for o in objects)]
 
 
-def choices(place: InputPlace) -> list[Json]:
+def choices(place: SchemaPlace) -> list[Json]:
     """All values that the place takes, if they can be listed. Otherwise none."""
     found: list[Json] = []
-    for option in place.options:
+    for option in place.parts:
         if "enum" in option or "const" in option:
             found += option.get("enum") or [option.get("const")]
         elif option.get("type") in ("boolean", "null"):
@@ -26,7 +25,7 @@ def choices(place: InputPlace) -> list[Json]:
     return found if any(choice is not None for choice in found) else []
 
 
-def choice_spelled(text: str, place: InputPlace) -> list[Json]:
+def choice_spelled(text: str, place: SchemaPlace) -> list[Json]:
     """The choices that `text` may mean: those spelled exactly so, or else in another case."""
     known = choices(place)
     exact = [choice for choice in known if label(choice) == text]
@@ -45,3 +44,8 @@ def loosely(name: str) -> str:
 
 def quoted(text: str) -> str:
     return repr(text if len(text) <= 60 else f"{text[:60]}...")
+
+
+def lacks_field(place: SchemaPlace, name: str) -> bool:
+    is_open = any(option.get("additionalProperties") for option in place.parts)
+    return bool(place.names) and name not in place.names and not is_open

@@ -1,4 +1,4 @@
-"""Metadata and filters in one form, so that every store gives a filter the same meaning.
+"""Metadata and filters in one form, so that both databases give a filter the same meaning.
 
 A document's metadata becomes index terms: pairs of a key and a number. A condition becomes the
 question whether the document has a term with some key and a number in some range.
@@ -78,7 +78,7 @@ def clauses_of(filters: Sequence[csi.SearchFilter]) -> list[Clause]:
         if isinstance(given, csi.With):
             clauses += [[test] for test in tests]
             continue
-        # Where any one of many is asked for, a store can look for them all at once.
+        # Where any one of many is asked for, a database can look for them all at once.
         ranges = [test.ranges[0] for test in tests if not test.negated]
         tests = [test for test in tests if test.negated] + ([RangeTest(ranges)] if ranges else [])
         if isinstance(given, csi.WithOneOf):

@@ -1,16 +1,25 @@
 """pgvector's HNSW graphs: one for each large index, so that a search need not read every vector."""
 
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
-from ..databases.transaction import Transaction, first
-from .lookup import IndexRow
-from .store import Collection, Ids, Vectors
+from ..databases import Transaction, first
+from ..errors import HostError
+from .database import IndexDatabase
+from .entries import Collection, Ids, Vectors
+from .search import IndexRow
+
+log = logging.getLogger(__name__)
 
 # pgvector's limits: the candidates of one search, and the dimensions in full and half precision.
 MOST_CANDIDATES = 1000
 _MOST_FULL, _MOST_HALF = 2000, 4000
 _BUILD_LOCK = int.from_bytes(b"hnsw")
 _MOST_BUILD_MEGABYTES = 2048
+_MOST_QUEUED = 16
 
 
 def candidates(db: Transaction, index: IndexRow, vector: Vectors, count: int) -> Ids | None:
@@ -76,3 +85,44 @@ def _is_built(db: Transaction, key: int) -> bool:
 
 def _type(dimensions: int) -> str:
     return "vector" if dimensions <= _MOST_FULL else "halfvec"
+
+
+class GraphBuilder:
+    """Builds graphs on a thread of its own, while searches and writes go on."""
+
+    def __init__(self, database: IndexDatabase, hnsw_from: dict[str, int]) -> None:
+        self._database, self._hnsw_from = database, hnsw_from
+        self._thread = ThreadPoolExecutor(1, "hnsw")
+        self._under_way: set[asyncio.Future[None]] = set()
+        self._not_before: dict[Collection, float] = {}
+        self._closed = False
+
+    async def build(self, collection: Collection) -> None:
+        await asyncio.shield(self._start(collection))
+
+    def schedule(self, collection: Collection) -> None:
+        """Build in the background, and at most once a minute, since it counts the chunks."""
+        now = asyncio.get_running_loop().time()
+        if now >= self._not_before.get(collection, now) and len(self._under_way) < _MOST_QUEUED:
+            self._not_before[collection] = now + 60
+            self._start(collection)
+
+    async def close(self) -> None:
+        self._closed = True
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        while running := [work for work in self._under_way if not work.done()]:
+            await asyncio.to_thread(self._database.interrupt)
+            await asyncio.wait(running, timeout=0.2)
+
+    def _start(self, collection: Collection) -> asyncio.Future[None]:
+        work = asyncio.wrap_future(self._thread.submit(self._build, collection))
+        self._under_way.add(work)
+        work.add_done_callback(self._under_way.discard)
+        return work
+
+    def _build(self, collection: Collection) -> None:
+        try:
+            self._database.build_graphs(collection, self._hnsw_from)
+        except HostError as error:
+            if not self._closed:
+                log.warning("Searches in %s stay exact, and so slower. %s", collection, error)

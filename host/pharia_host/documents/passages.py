@@ -1,19 +1,37 @@
-"""Cutting a document into passages, such that each part of a long table has its header."""
+"""Cutting a document into passages. It runs in worker processes, so it imports little."""
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
 from pharia_skill.csi.document_index import Document, Text
 
 from ..text.chunking import chunk
-from .store import Passage
 
 _PARAGRAPH = re.compile("[^\n]+(?:\n[^\n]+)*")
 
 
+@dataclass(frozen=True)
+class Passage:
+    """A chunk, which starts at character `position` of the document's `contents[item]`.
+
+    A part of a long table has that table's `header` line.
+    """
+
+    item: int
+    position: int
+    text: str
+    header: str = ""
+
+    @property
+    def content(self) -> str:
+        return self.header + self.text
+
+
 def passages_of(document: Document, tokenizer: Tokenizer, size: int, overlap: int) -> list[Passage]:
+    """Each part of a long table gets the table's header."""
     return [
         Passage(number, position, text, header)
         for number, item in enumerate(document.contents)

@@ -1,25 +1,23 @@
-"""The store that replicas share: PostgreSQL with pgvector."""
+"""The index that replicas share, in PostgreSQL with pgvector."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
 import psycopg
 from pgvector.psycopg import register_vector
 
+from ..databases import Transaction, first
 from ..databases.postgres import PostgresDatabase
-from ..databases.transaction import Transaction, first
 from ..errors import Unavailable
 from . import hnsw
-from .bm25 import Matches
+from .database import IndexDatabase
+from .entries import Collection, Ids, Query, Vectors
 from .filters import Clause
-from .lookup import IndexRow, numbers
-from .ranking import Ranking, best
-from .schema import SqlDialect, create_tables, needs_upgrade, upgrade
-from .sql import SqlStore
-from .store import Collection, Ids, Query, Vectors
+from .keywords import Matches
+from .schema import SqlDialect, create_tables, format_of, upgrade
+from .search import IndexRow, Ranking, best, numbers
 
 # The planner makes a join of each plain clause, and takes minutes to order hundreds of joins.
 _JOINED_CLAUSES = 5
@@ -38,25 +36,25 @@ _DIALECT = SqlDialect(
         "terms": "tsvector",
         "keyed": "",
     },
-    format_2=(
+    full_text=(
         # Rows of up to a page stay as they are, and need no unpacking when a word is counted.
         "ALTER TABLE pharia_words SET (toast_tuple_target = 8160)",
         "CREATE INDEX pharia_words_by_term ON pharia_words USING gin (terms)",
-        """ALTER TABLE pharia_chunks
-        ADD CONSTRAINT pharia_needs_format_2 CHECK (header IS NOT NULL) NOT VALID""",
     ),
+    refuse_format_1="""ALTER TABLE pharia_chunks
+        ADD CONSTRAINT pharia_needs_format_2 CHECK (header IS NOT NULL) NOT VALID""",
+    stamps=(),
     vector=lambda vector: vector,
     read_vector=lambda stored: stored if isinstance(stored, np.ndarray) else stored.to_numpy(),
     insert_words=lambda db, rows: _insert_words(db, rows),
 )
 
 
-class PostgresStore(SqlStore):
+class PostgresIndex(IndexDatabase):
     dialect = _DIALECT
 
-    def __init__(self, url: str) -> None:
-        super().__init__()
-        self._database = PostgresDatabase(
+    def __init__(self, url: str, processes: int = 1) -> None:
+        self._server = PostgresDatabase(
             url,
             "index-url",
             "The document index",
@@ -65,24 +63,19 @@ class PostgresStore(SqlStore):
             _check,
             configure=register_vector,
         )
+        super().__init__(self._server, processes)
 
-    def tune(self, collection: Collection, hnsw_from: dict[str, int]) -> None:
-        with self._database.session() as db:
+    def build_graphs(self, collection: Collection, hnsw_from: dict[str, int]) -> None:
+        with self._server.session() as db:
             hnsw.maintain(db, collection, hnsw_from)
 
     def interrupt(self) -> None:
-        self._database.end_sessions()
-
-    def close(self) -> None:
-        self._database.close()
-
-    def _transaction(self, *, write: bool = False) -> AbstractContextManager[Transaction]:
-        return self._database.transaction(write=write)
+        self._server.end_sessions()
 
     def _exclude_writers(self, db: Transaction) -> None:
         db.execute("LOCK TABLE pharia_collections IN EXCLUSIVE MODE")
 
-    def _identity(self, db: Transaction) -> Hashable:
+    def _mark(self, db: Transaction) -> Hashable:
         # `pg_restore` makes the table anew, and after a failover the last writes may be lost.
         sql = "SELECT 'pharia_words'::regclass::oid, pg_postmaster_start_time()"
         return tuple(first(db.execute(sql)))
@@ -210,5 +203,4 @@ def _create(db: Transaction) -> None:
 
 
 def _check(db: Transaction) -> None:
-    if needs_upgrade(db, "PostgreSQL", "database in index-url"):
-        upgrade(db, _DIALECT)
+    upgrade(db, _DIALECT, format_of(db, "PostgreSQL", "database in index-url"))

@@ -1,15 +1,15 @@
-"""The tables, and the way from each format to the next. A new index takes that way too."""
+"""The index's tables, and the upgrades from earlier formats."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..databases.transaction import Transaction, first
+from ..databases import Transaction, first
 from ..errors import Conflict
-from .store import Vectors
-from .words import index_terms
+from .entries import Vectors
+from .keywords import index_terms
 
-FORMAT = 2
+FORMAT = 3
 _CHUNKS_AT_ONCE = 1000
 
 
@@ -18,15 +18,18 @@ class SqlDialect:
     """Where the databases differ. `types` fill in the names in braces."""
 
     types: Mapping[str, str]
-    format_2: Sequence[str]
-    """The statements that follow those for both."""
+    full_text: Sequence[str]
+    """The statements that index `pharia_words`."""
+    refuse_format_1: str
+    """Refuses a chunk whose header is null."""
+    stamps: Sequence[str]
     vector: Callable[[Vectors], object]
     read_vector: Callable[[Any], Vectors]
     insert_words: Callable[[Transaction, Sequence[tuple[int, int, list[str]]]], None]
     """Takes a chunk's id, its index's id and its terms."""
 
 
-_FORMAT_1 = """
+_DOCUMENT_TABLES = """
 CREATE TABLE pharia_format (version INTEGER NOT NULL);
 
 CREATE TABLE pharia_collections (
@@ -82,17 +85,14 @@ CREATE TABLE pharia_chunks (
     item INTEGER NOT NULL,
     position INTEGER NOT NULL,
     embedding {vector} NOT NULL,
-    content {bytes} NOT NULL
+    content {bytes} NOT NULL,
+    header {bytes}
 );
 CREATE INDEX pharia_chunks_by_index ON pharia_chunks (index_id, id);
 CREATE INDEX pharia_chunks_by_document ON pharia_chunks (document)
 """
 
-_FORMAT_2 = """
--- A process of the earlier release that is still running would write chunks without their words.
--- It leaves this column null, by which each dialect knows to refuse it.
-ALTER TABLE pharia_chunks ADD COLUMN header {bytes};
-
+_ADDED_IN_FORMAT_2 = """
 -- Each term starts with its index's id, so that one full-text index keeps all of them apart.
 CREATE TABLE pharia_words (
     chunk {row} REFERENCES pharia_chunks ON DELETE CASCADE,
@@ -110,30 +110,39 @@ CREATE TABLE pharia_sources (
 
 
 def create_tables(db: Transaction, dialect: SqlDialect) -> None:
-    for statement in _FORMAT_1.format(**dialect.types).split(";"):
+    tables = f"{_DOCUMENT_TABLES};{_ADDED_IN_FORMAT_2}".format(**dialect.types)
+    for statement in (*tables.split(";"), *dialect.full_text, *dialect.stamps):
         db.execute(statement)
-    db.execute("INSERT INTO pharia_format VALUES (1)")
-    upgrade(db, dialect)
+    db.execute("INSERT INTO pharia_format VALUES (?)", (FORMAT,))
 
 
-def needs_upgrade(db: Transaction, where: str, elsewhere: str) -> bool:
+def format_of(db: Transaction, where: str, elsewhere: str) -> int:
     (version,) = first(db.execute("SELECT max(version) FROM pharia_format"))
-    if version not in (1, FORMAT):
+    if version not in range(1, FORMAT + 1):
         raise Conflict(
             f"The document index in {where} has format {version}, and this release reads only "
-            f"formats 1 and {FORMAT}. Use the release that wrote it, or choose another {elsewhere}."
+            f"formats 1 to {FORMAT}. Use the release that wrote it, or choose another {elsewhere}."
         )
-    return bool(version != FORMAT)
+    return int(version)
 
 
-def upgrade(db: Transaction, dialect: SqlDialect) -> None:
-    """From format 1, within the caller's transaction. No vector is touched."""
-    for statement in (*_FORMAT_2.format(**dialect.types).split(";"), *dialect.format_2):
+def upgrade(db: Transaction, dialect: SqlDialect, version: int) -> None:
+    """Upgrade from `version`, within the caller's transaction. No vector is touched."""
+    if version == FORMAT:
+        return
+    if version == 1:
+        db.execute(f"ALTER TABLE pharia_chunks ADD COLUMN header {dialect.types['bytes']}")
+        tables = _ADDED_IN_FORMAT_2.format(**dialect.types)
+        # A process of that release which is still running would write chunks without their words.
+        for statement in (*tables.split(";"), *dialect.full_text, dialect.refuse_format_1):
+            db.execute(statement)
+        after = 0
+        sql = "SELECT id, index_id, content FROM pharia_chunks WHERE id > ? ORDER BY id LIMIT ?"
+        while rows := list(db.execute(sql, (after, _CHUNKS_AT_ONCE))):
+            words = [(key, index, index_terms(bytes(text).decode())) for key, index, text in rows]
+            dialect.insert_words(db, words)
+            after = rows[-1][0]
+    # In format 3, a recipe may have a fingerprint, and a source may say more than its path.
+    for statement in dialect.stamps:
         db.execute(statement)
-    after = 0
-    sql = "SELECT id, index_id, content FROM pharia_chunks WHERE id > ? ORDER BY id LIMIT ?"
-    while rows := list(db.execute(sql, (after, _CHUNKS_AT_ONCE))):
-        words = [(key, index, index_terms(bytes(text).decode())) for key, index, text in rows]
-        dialect.insert_words(db, words)
-        after = rows[-1][0]
     db.execute("UPDATE pharia_format SET version = ?", (FORMAT,))

@@ -6,10 +6,39 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-from .readers.content import FileContent, Unreadable
-from .readers.kinds import RECORD_SUFFIXES, SUFFIXES, read_content, suffix_of
-from .readers.records import Record, read_records
+from ..files.readers import RECORD_SUFFIXES, SUFFIXES, read_content, suffix_of
+from ..files.records import Record, read_records
+from ..files.text import FileContent, Unreadable
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    """The file that a document was added from. Its path follows no link below the given folder."""
+
+    file: Path
+    identity: str = ""
+    """It stays the same if the given folder is renamed or moved on its disk."""
+    mounted: bool = False
+    """Whether the file is on another disk than the given folder."""
+
+    @classmethod
+    def of(cls, file: Path, root: Path) -> Self:
+        try:
+            own, top = file.stat(), root.stat()
+        except OSError:
+            return cls(file)
+        return cls(file, f"{top.st_ino}:{own.st_ino}:{own.st_mtime_ns}", own.st_dev != top.st_dev)
+
+    def pack(self) -> bytes:
+        return b"\0".join([os.fsencode(self.file), self.identity.encode(), b"m" * self.mounted])
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> Self:
+        """Format 2 has only the path."""
+        file, identity, mounted, *_ = *packed.split(b"\0"), b"", b""
+        return cls(Path(os.fsdecode(file)), identity.decode(), bool(mounted))
 
 
 @dataclass(frozen=True)
@@ -20,7 +49,7 @@ class Found:
     name: str
     content: FileContent | Unreadable
     weight: float
-    file: Path | None = None
+    source: SourceFile | None = None
 
 
 @dataclass(frozen=True)
@@ -29,16 +58,17 @@ class Files:
 
     wanted: Sequence[tuple[Path, str]]
     ignored: Sequence[Path]
-    places: Mapping[Path, Path]
-    """Each wanted file's absolute path, which follows no link below the given folder."""
+    sources: Mapping[Path, SourceFile]
+    """Of each wanted file."""
+    folders: Mapping[Path, Sequence[Path]]
+    """Each given folder's absolute path, and the wanted files in it."""
 
     def read(self, encoding: str | None = None) -> Iterator[Found]:
         sizes = [_size(path) + 1 for path, _ in self.wanted]
         total = sum(sizes)
         for (path, name), size in zip(self.wanted, sizes, strict=True):
-            file = self.places[path]
             for found in _read(path, name, size / total, encoding):
-                yield dataclasses.replace(found, file=file)
+                yield dataclasses.replace(found, source=self.sources[path])
 
 
 def find_files(paths: Sequence[Path]) -> Files:
@@ -64,19 +94,22 @@ def find_files(paths: Sequence[Path]) -> Files:
             else:
                 ignored.append(child)
 
-    places: dict[Path, Path] = {}
+    sources: dict[Path, SourceFile] = {}
+    folders: dict[Path, list[Path]] = {}
     for path in paths:
         known = len(wanted)
         if os.path.isdir(path):  # noqa: PTH112
             visit(path, path, frozenset([root := path.resolve()]))
-            places |= {file: root / file.relative_to(path) for file, _ in wanted[known:]}
+            folders[root] = [file for file, _ in wanted[known:]]
+            sources |= {f: SourceFile.of(root / f.relative_to(path), root) for f in folders[root]}
         else:
             wanted.append((path, path.name))
-            places[path] = Path(os.path.realpath(path.parent), path.name)
+            root = Path(os.path.realpath(path.parent))
+            sources[path] = SourceFile.of(root / path.name, root)
     # macOS may hand out a name in decomposed form, which nobody would type.
     unique = {(os.path.realpath(p), unicodedata.normalize("NFC", name)): p for p, name in wanted}
     left_out = [path for path in ignored if path not in paths]
-    return Files([(path, name) for (_, name), path in unique.items()], left_out, places)
+    return Files([(path, name) for (_, name), path in unique.items()], left_out, sources, folders)
 
 
 def holds_records(name: str) -> bool:

@@ -1,23 +1,25 @@
-"""The embedded store: one SQLite file, which any number of processes on a machine may share."""
+"""The index in one SQLite file. That is also the form of a backup, from either database."""
 
-import secrets
 import sqlite3
-from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager, closing
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 
-from ..databases.sqlite import SqliteFile
-from ..databases.transaction import Transaction, first
-from .lookup import IndexRow, numbers
-from .mirror import FilteredRows, Mirror
-from .schema import SqlDialect, create_tables, needs_upgrade, upgrade
-from .sql import SqlStore
-from .store import Collection, Ids, Query
+from ..databases import Transaction, first
+from ..databases.backups import Backups
+from ..databases.sqlite import SqliteFile, new_stamp, stamp_of
+from .database import IndexDatabase, read_contents
+from .entries import Ids, Query
+from .schema import FORMAT, SqlDialect, create_tables, format_of, upgrade
+from .search import IndexRow, numbers
+from .vector_cache import FilteredRows, VectorCache
 
+_BACKUPS = Backups("a document index", "pharia_format", "pharia-host index backup")
+_REMEMBERED_WRITES = 10_000
 _DIALECT = SqlDialect(
     types={
         "id": "INTEGER PRIMARY KEY AUTOINCREMENT",
@@ -28,7 +30,7 @@ _DIALECT = SqlDialect(
         "terms": "TEXT",
         "keyed": "WITHOUT ROWID",
     },
-    format_2=(
+    full_text=(
         """CREATE VIRTUAL TABLE pharia_fts USING fts5 (terms, content = pharia_words,
         content_rowid = chunk, columnsize = 0, tokenize = "ascii tokenchars '_-.'")""",
         "CREATE VIRTUAL TABLE pharia_postings USING fts5vocab (pharia_fts, instance)",
@@ -36,22 +38,23 @@ _DIALECT = SqlDialect(
             INSERT INTO pharia_fts (pharia_fts, rowid, terms)
             VALUES ('delete', old.chunk, old.terms);
         END""",
-        """CREATE TRIGGER pharia_needs_format_2 BEFORE INSERT ON pharia_chunks
+    ),
+    refuse_format_1="""CREATE TRIGGER pharia_needs_format_2 BEFORE INSERT ON pharia_chunks
         WHEN new.header IS NULL BEGIN
             SELECT RAISE(ABORT, 'a newer release has upgraded it');
         END""",
-    ),
+    # The stamps that the file has had, by which a process knows that it is still the same one.
+    stamps=("CREATE TABLE pharia_stamps (id INTEGER PRIMARY KEY, stamp INTEGER NOT NULL)",),
     vector=lambda vector: vector.astype("<f4").tobytes(),
     read_vector=lambda stored: np.frombuffer(stored, "<f4"),
     insert_words=lambda db, rows: _insert_words(db, rows),
 )
 
 
-class SqliteStore(SqlStore):
+class SqliteIndex(IndexDatabase):
     dialect = _DIALECT
 
-    def __init__(self, file: Path) -> None:
-        super().__init__()
+    def __init__(self, file: Path, processes: int = 1) -> None:
         self._file = SqliteFile(
             file,
             "The document index",
@@ -59,35 +62,36 @@ class SqliteStore(SqlStore):
             lambda db: create_tables(db, _DIALECT),
             lambda db: _check(cast(sqlite3.Connection, db), file),
             page_size=16384,
-            on_replaced=self._forget_held,
-            keep_whole=True,
         )
-
-    def tune(self, collection: Collection, hnsw_from: dict[str, int]) -> None:
-        """A scan of the mirror is fast enough for what one machine holds."""
-
-    def interrupt(self) -> None:
-        """Nothing runs for long."""
+        super().__init__(self._file, processes)
 
     def copy_to(self, file: Path) -> None:
-        """Write the index as one file that needs no log beside it."""
         with self._file.transaction() as db, closing(sqlite3.connect(file)) as copy:
             db.backup(copy)
-            copy.execute("PRAGMA journal_mode = DELETE")
-            copy.execute(f"PRAGMA user_version = {secrets.randbits(31)}")
+            new_stamp(copy)
 
-    def close(self) -> None:
-        self._file.close()
+    @contextmanager
+    def _transaction(self, *, write: bool = False) -> Iterator[Transaction]:
+        with self._file.transaction(write=write) as db:
+            yield db
+            if write:
+                row = db.execute("INSERT INTO pharia_stamps (stamp) VALUES (?)", (stamp_of(db),))
+                sql = "DELETE FROM pharia_stamps WHERE id <= ? - ?"
+                db.execute(sql, (row.lastrowid, _REMEMBERED_WRITES))
+        if write:
+            # Beside the embedding that a write takes, this costs little.
+            self._file.checkpoint()
 
-    def _transaction(self, *, write: bool = False) -> AbstractContextManager[Transaction]:
-        return self._file.transaction(write=write)
+    def _mark(self, db: Transaction) -> Hashable:
+        return stamp_of(db)
 
-    def _identity(self, db: Transaction) -> Hashable:
-        return self._file.inode, first(db.execute("PRAGMA user_version"))
+    def _continues(self, db: Transaction, mark: Hashable) -> bool:
+        sql = "SELECT 1 FROM pharia_stamps WHERE stamp = ? ORDER BY id DESC LIMIT 1"
+        return stamp_of(db) == mark or first(db.execute(sql, (mark,))) is not None
 
     def _candidates(self, db: Transaction, index: IndexRow, query: Query) -> FilteredRows:
-        mirror = self._hold(db, ("vectors", index.id), lambda: Mirror(index.dimensions))
-        return mirror.select(cast(sqlite3.Connection, db), index, query.clauses)
+        cache = self._cache(db, ("vectors", index.id), lambda: VectorCache(index.dimensions))
+        return cache.select(cast(sqlite3.Connection, db), index, query.clauses)
 
     def _full_text(self, db: Transaction, index: IndexRow) -> "_Fts5":
         return _Fts5(db, index.id)
@@ -123,8 +127,26 @@ def _insert_words(db: Transaction, rows: Sequence[tuple[int, int, list[str]]]) -
 
 
 def _check(db: sqlite3.Connection, file: Path) -> None:
-    if needs_upgrade(db, str(file), "--data-dir"):
+    if format_of(db, str(file), "--data-dir") != FORMAT:
         with db:
             db.execute("BEGIN IMMEDIATE")
-            if needs_upgrade(db, str(file), "--data-dir"):
-                upgrade(db, _DIALECT)
+            upgrade(db, _DIALECT, format_of(db, str(file), "--data-dir"))
+            new_stamp(db)
+
+
+def back_up(database: IndexDatabase, file: Path) -> None:
+    with _BACKUPS.writing(file) as staged:
+        if isinstance(database, SqliteIndex):
+            database.copy_to(staged)
+        else:
+            with closing(SqliteIndex(staged.with_name("index"))) as copy:
+                with database.contents() as contents:
+                    copy.replace_all(contents)
+                copy.copy_to(staged)
+
+
+def restore(database: IndexDatabase, file: Path) -> None:
+    """The backup takes the place of all collections, in one transaction."""
+    with _BACKUPS.reading(file) as db:
+        headers = format_of(db, str(file), "backup") > 1
+        database.replace_all(read_contents(db, SqliteIndex.dialect, headers=headers))

@@ -5,13 +5,13 @@ import contextlib
 import itertools
 import logging
 import os
-import pickle
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from pharia_skill.children import Guard
 
-from ..config.engine import EngineSettings
+from ..config.settings import EngineSettings
 from ..errors import HostError, Unavailable
 from ..tasks import FaultLog, Tasks, in_background
 from .health import INTERVAL, EngineProgress, Vitals
@@ -29,13 +29,13 @@ from .jobs import (
     ImageSize,
     ModelInfo,
     ModelSpec,
+    Preflight,
     Read,
     Scores,
     ScoreTokens,
     Step,
-    Vet,
 )
-from .wire import LENGTH, Answer, Cancel, Job, Log, Report, Submit, Work, frame
+from .wire import Answer, Cancel, Job, Log, Report, Submit, Work, frame, read_frames
 
 log = logging.getLogger("pharia_host.engine")
 
@@ -65,6 +65,7 @@ class Engine:
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
         self._specs: dict[str, ModelSpec] = {}
+        self._weights: dict[str, object] = {}
         self._ids = itertools.count()
         self._inboxes: dict[int, asyncio.Queue[Answer]] = {}
         self._unsent: dict[int, bytes] = {}
@@ -101,8 +102,7 @@ class Engine:
         """Starts the process without waiting for it. The first `load` would do so too."""
         if self._closed:
             raise Unavailable("The engine has been shut down.")
-        if self._supervisor is None:
-            self._supervisor = asyncio.create_task(self._supervise(), name="engine")
+        self._begin()
 
     async def close(self) -> None:
         self._closed = True
@@ -111,12 +111,13 @@ class Engine:
             await asyncio.wait([self._supervisor])
         self._fail_all("The engine has been shut down.")
 
-    async def vet(self, spec: ModelSpec) -> None:
-        await self._ask(Vet(spec))
+    async def preflight(self, spec: ModelSpec) -> None:
+        await self._ask(Preflight(spec))
 
     async def load(self, spec: ModelSpec) -> ModelInfo:
         info = cast(ModelInfo, await self._ask(spec))
         self._specs[spec.name] = spec
+        self._weights.setdefault(spec.name, spec.weights())
         return info
 
     async def generate(self, job: Generate) -> AsyncGenerator[Step, None]:
@@ -129,7 +130,7 @@ class Engine:
                 if step.finish:
                     return
 
-    async def spell(self, size: ImageSize) -> str:
+    async def placeholder(self, size: ImageSize) -> str:
         return cast(str, await self._ask(size))
 
     async def score(self, job: ScoreTokens) -> Scores:
@@ -138,6 +139,53 @@ class Engine:
     async def read(self, job: Read) -> NDArray[np.float32]:
         """One row for each position, or a single vector for the mean."""
         return cast(NDArray[np.float32], await self._ask(job))
+
+    async def relay(self, connection: socket.socket) -> None:
+        """Serves a `RelayedEngine` as the process itself would. Its jobs end when it has gone."""
+        reader, writer = await asyncio.open_unix_connection(sock=connection)
+        jobs: dict[int, asyncio.Task[None]] = {}
+        answers: list[tuple[int, Answer]] = []
+
+        def flush() -> None:
+            if not writer.is_closing():
+                writer.write(frame(Report(answers, self._stats)))
+            answers.clear()
+
+        def answer(number: int, given: Answer) -> None:
+            if not answers:
+                asyncio.get_running_loop().call_soon(flush)
+            answers.append((number, given))
+
+        async def run(number: int, work: Work) -> None:
+            try:
+                if isinstance(work, Generate):
+                    async with contextlib.aclosing(self.generate(work)) as steps:
+                        async for step in steps:
+                            answer(number, step)
+                else:
+                    asked = self.load(work) if isinstance(work, ModelSpec) else self._ask(work)
+                    answer(number, await asked)
+            except HostError as error:
+                answer(number, error)
+
+        def receive(message: Submit | Cancel | None) -> None:
+            self._begin()
+            if isinstance(message, Submit):
+                job = jobs[message.id] = asyncio.create_task(run(message.id, message.work))
+                job.add_done_callback(partial(jobs.pop, message.id))
+            elif message and message.id in jobs:
+                jobs[message.id].cancel()
+
+        try:
+            await read_frames(reader, receive)
+        finally:
+            writer.transport.abort()
+            for job in jobs.values():
+                job.cancel()
+
+    def _begin(self) -> None:
+        if self._supervisor is None and not self._closed:
+            self._supervisor = asyncio.create_task(self._supervise(), name="engine")
 
     async def _ask(self, work: Work) -> Answer:
         await self._prepare(work)
@@ -217,7 +265,7 @@ class Engine:
                     status = await in_background(process.wait)
         if not watching.cancelled():
             return watching.result()
-        return f"was ended by signal {-status}" if status < 0 else f"exited with {status}"
+        return describe_exit(status)
 
     async def _kill_if_hung(self, process: subprocess.Popen[bytes]) -> str:
         while True:
@@ -232,6 +280,12 @@ class Engine:
         attempt, pause, faults = self._missing[spec.name], FIRST_PAUSE, FaultLog(log)
         while True:
             try:
+                # The server still has the old model's tokenizer, template and vectors.
+                if spec.weights() not in ({}, self._weights[spec.name]):
+                    raise Unavailable(
+                        f"The weights of model '{spec.name}' have changed since it was loaded. "
+                        "Restart the host to serve the new ones."
+                    )
                 await self._ask(spec)
                 break
             except HostError as error:
@@ -249,10 +303,7 @@ class Engine:
         self._writer = writer
         try:
             self._flush()
-            with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
-                while True:
-                    (length,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
-                    self._receive(pickle.loads(await reader.readexactly(length)))
+            await read_frames(reader, self._receive)
         finally:
             self._writer = None
             writer.transport.abort()
@@ -285,6 +336,24 @@ class Engine:
         for attempt in self._missing.values():
             if not attempt.done():
                 attempt.set_result(reason)
+
+
+class RelayedEngine(Engine):
+    """The engine of another process, which runs `Engine.relay` and sees to its health."""
+
+    def __init__(self, settings: EngineSettings, connection: socket.socket) -> None:
+        super().__init__(settings)
+        self._connection = connection
+
+    async def _supervise(self) -> None:
+        self._connection.sendall(frame(None))  # Any message starts the engine's process.
+        await self._converse(self._connection)
+        self._closed = True
+        self._fail_all("The engine has been shut down.")
+
+
+def describe_exit(status: int) -> str:
+    return f"was ended by signal {-status}" if status < 0 else f"exited with {status}"
 
 
 def _prompt_length(work: Work) -> int:

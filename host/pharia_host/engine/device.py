@@ -2,22 +2,19 @@
 
 import gc
 import os
-import re
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import psutil
 import torch
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..config.batch_sizes import CPU_BATCH_SIZE, GPU_BATCH_SIZE
+from ..config.settings import CPU_BATCH_SIZE, GPU_BATCH_SIZE, EngineSettings
 from ..errors import Unavailable
 from .jobs import ModelInfo
-
-if TYPE_CHECKING:
-    from ..config.engine import EngineSettings
 
 GIB = 1 << 30
 
@@ -42,6 +39,11 @@ class Device:
         return self.place.type == "cuda"
 
     @property
+    def asynchronous(self) -> bool:
+        """Whether it goes on computing after torch's operators have returned."""
+        return self.cuda
+
+    @property
     def interpreted(self) -> bool:
         """Whether kernels run in Triton's interpreter, which takes milliseconds for each token."""
         return self.kernels and not self.cuda
@@ -57,7 +59,7 @@ class Device:
     def cache_size(self, wanted: int | None, released: int = 0) -> int:
         """For all models together, once so many more bytes of the device are `released`."""
         if not self.cuda:
-            return wanted or min(4 * GIB, psutil.virtual_memory().total // 4)
+            return wanted or ordinary_cache_size()
         gc.collect()
         torch.cuda.empty_cache()
         free = max(torch.cuda.mem_get_info(self.place)[0] + released, 0)
@@ -66,12 +68,15 @@ class Device:
         return min(wanted, int(free * 0.95)) if wanted else room
 
 
-def open_device(settings: "EngineSettings") -> Device:
+def ordinary_cache_size() -> int:
+    """How much of the machine's own memory a cache takes by default."""
+    return min(4 * GIB, psutil.virtual_memory().total // 4)
+
+
+def open_device(settings: EngineSettings) -> Device:
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         device, dtype = torch.device("cpu"), torch.float32
         batch_size, step_tokens = CPU_BATCH_SIZE, 256
-    elif not re.fullmatch(r"auto|cuda(:\d+)?", settings.device):
-        raise Unavailable(f"'{settings.device}' is not a device; use auto, cpu, cuda or cuda:N.")
     else:
         index, found = int(settings.device.partition(":")[2] or 0), torch.cuda.device_count()
         if index >= found:
@@ -105,8 +110,23 @@ def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64)
 
 
 def download(tensors: list[torch.Tensor], device: torch.device) -> list[NDArray[Any]]:
-    """The one place where a step waits for the device."""
+    """Waits for the device, which a step does only once."""
     copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
     return [copy.numpy() for copy in copies]
+
+
+def download_later(
+    tensors: list[torch.Tensor], device: torch.device
+) -> Callable[[], list[NDArray[Any]]]:
+    """The result waits for these tensors alone, and not for work that was queued after them."""
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    copied = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def arrays() -> list[NDArray[Any]]:
+        if copied is not None:
+            copied.synchronize()
+        return [copy.numpy() for copy in copies]
+
+    return arrays

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from ..config.engine import EngineSettings
+from ..config.settings import EngineSettings
 
 INTERVAL = 0.25
 """Seconds between looks. Times are counted in looks, so a host that was suspended kills nothing."""

@@ -1,10 +1,15 @@
 """What the engine is asked and what it answers. Free of torch, so the server can import it."""
 
+import re
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal
+from pathlib import Path, PurePath
+from typing import Literal, TypeVar
 
 from ..caller import Caller
+
+AnyPath = TypeVar("AnyPath", bound=PurePath)
+
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
 @dataclass(frozen=True)
@@ -19,10 +24,16 @@ class ModelSpec:
     scores: bool = False
     """Whether the encoder is a cross-encoder, whose score is read in place of its states."""
 
+    def weights(self) -> dict[Path, tuple[int, int]]:
+        """Each file's size and time of change, which tell one version from another."""
+        files = gguf_parts(self.gguf) if self.gguf else self.folder.glob("*.safetensors")
+        found = {file: file.stat() for file in files if file.exists()}
+        return {file: (status.st_size, status.st_mtime_ns) for file, status in found.items()}
+
 
 @dataclass(frozen=True)
-class Vet:
-    """Asks whether a checkpoint could be loaded, while only its config is on disk."""
+class Preflight:
+    """Asks whether a checkpoint could be loaded, before its weights are downloaded."""
 
     spec: ModelSpec
 
@@ -76,10 +87,11 @@ class Generate:
     grammar accepts or names it, and the job stops by itself once nothing more can follow.
 
     `begun` is the start of the reply. It counts towards `max_tokens`, and is not reported again.
-    `measure` asks for each token's likelihood, which needs no row of logits for a forced token.
-    With `"words"`, those that finish a word which the model began do get one.
 
     `images` fill, in their order, the places that the prompt has for them.
+
+    Each `Step` but the last has at least `gather` tokens, which saves work where nobody reads
+    the reply as it comes.
     """
 
     model: str
@@ -91,8 +103,8 @@ class Generate:
     logprobs: int | None = None
     caller: Caller = Caller()
     begun: list[int] = field(default_factory=list)
-    measure: Literal["sampled", "words"] | None = None
     images: tuple[PromptImage, ...] = ()
+    gather: int = 1
 
 
 @dataclass(frozen=True)
@@ -131,21 +143,12 @@ class TokenLogprobs:
 
 
 @dataclass(frozen=True)
-class TokenLikelihood:
-    """The logprob before masks. It is 0 for a `forced` token that was not measured."""
-
-    logprob: float = 0.0
-    forced: bool = True
-
-
-@dataclass(frozen=True)
 class Step:
     """New tokens of a `Generate`. The last step has `finish`, and holds the stop token if any."""
 
     tokens: list[int]
     logprobs: list[TokenLogprobs] | None = None
     finish: Literal["stop", "length"] | None = None
-    likelihoods: list[TokenLikelihood] | None = None
 
 
 @dataclass(frozen=True)
@@ -165,3 +168,12 @@ class EngineStats:
     generated_tokens: int = 0
     steps: int = 0
     restarts: int = 0
+
+
+def gguf_parts(file: AnyPath) -> list[AnyPath]:
+    """All parts of a split model, given any of them. Otherwise the file itself."""
+    if not (found := _PART.fullmatch(file.name)):
+        return [file]
+    stem, count = found.groups()
+    numbers = range(1, max(int(count), 1) + 1)
+    return [file.with_name(f"{stem}-{number:05}-of-{count}.gguf") for number in numbers]

@@ -7,19 +7,16 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 
+from ..config.settings import EngineSettings
 from ..errors import HostError, Unavailable
 from .device import Device, open_device
-from .jobs import ModelInfo, ModelSpec, Vet
+from .jobs import ModelInfo, ModelSpec, Preflight
 from .model import LoadedModel
-from .networks.loading import load_network, vet_network
+from .networks.registry import load_network, preflight
 from .wire import Answer
-
-if TYPE_CHECKING:
-    from ..config.engine import EngineSettings
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +29,13 @@ class ModelLoader:
     """All its methods are for the loop's thread. `wake` is called when `advance` has work."""
 
     def __init__(
-        self, settings: "EngineSettings", device: Device | None, wake: Callable[[], None]
+        self, settings: EngineSettings, device: Device | None, wake: Callable[[], None]
     ) -> None:
         # Aliases of one checkpoint share a model, which `models` has under the first of them.
         self.models: dict[str, LoadedModel] = {}
         self.aliases: dict[str, LoadedModel] = {}
         self._settings, self._device, self._wake = settings, device, wake
-        self._queue: deque[tuple[int, ModelSpec | Vet]] = deque()
+        self._queue: deque[tuple[int, ModelSpec | Preflight]] = deque()
         self._opening: Future[LoadedModel | None] | None = None
         self._room: int | None = None
         self._share: int | None = None
@@ -47,7 +44,7 @@ class ModelLoader:
     def busy(self) -> bool:
         return self._opening is not None
 
-    def submit(self, number: int, work: ModelSpec | Vet) -> None:
+    def submit(self, number: int, work: ModelSpec | Preflight) -> None:
         self._queue.append((number, work))
 
     def advance(self) -> list[tuple[int, Answer]]:
@@ -69,11 +66,11 @@ class ModelLoader:
         self._resize_idle()
         return answers
 
-    def _opened(self, work: ModelSpec | Vet) -> bool:
+    def _opened(self, work: ModelSpec | Preflight) -> bool:
         if self._opening:
             return self._opening.done()
-        if isinstance(work, Vet):
-            self._opening = self._on_thread(lambda: vet_network(work.spec), None)
+        if isinstance(work, Preflight):
+            self._opening = self._on_thread(lambda: preflight(work.spec), None)
             return False
         if self._known(work):
             return True
@@ -97,7 +94,7 @@ class ModelLoader:
         caching = self._caching()
         if self._room is None:
             held = sum(model.cache_size for model in caching)
-            weights = sum(file.stat().st_size for file in spec.folder.glob("*.safetensors"))
+            weights = sum(size for size, _ in spec.weights().values())
             total = max(device.cache_size(self._settings.cache_size, held - weights), held // 8)
             self._room = total // (len(caching) + 1)
         for model in caching:
@@ -134,11 +131,11 @@ class ModelLoader:
         threading.Thread(target=run, name="loader", daemon=True).start()
         return outcome
 
-    def _finish(self, work: ModelSpec | Vet) -> ModelInfo | None:
+    def _finish(self, work: ModelSpec | Preflight) -> ModelInfo | None:
         if self._device:
             self._device.loading.clear()
         model = self._opening.result() if self._opening else None
-        if isinstance(work, Vet):
+        if isinstance(work, Preflight):
             return None
         if model and self._device:
             if work.kind == "encoder":

@@ -1,29 +1,32 @@
 """The step loop: take in what has arrived, step each model that has work, report."""
 
+import itertools
 import logging
+import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import torch
 
+from ..config.settings import EngineSettings
 from ..errors import HostError, Unavailable
+from .cores import ThreadCount, usable_cores
 from .device import Device
-from .images import sight
-from .jobs import EngineStats, ImageSize, ModelSpec, Step, Vet
+from .grammars import Matcher
+from .jobs import EngineStats, ImageSize, ModelSpec, Preflight, Step
 from .loader import ModelLoader
-from .matcher import Matcher
-from .model import LoadedModel
+from .model import LoadedModel, seeing_network
 from .tasks import Generating, Task
-from .threads import Threads
-from .wire import Answer, Cancel, Job, Report, Submit
-
-if TYPE_CHECKING:
-    from ..config.engine import EngineSettings
+from .wire import Answer, Cancel, Job, Report, Submit, Work
 
 log = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 0.1
+"""For so long, steps that have nothing to tell are not reported."""
 
 
 @dataclass(frozen=True)
@@ -39,19 +42,21 @@ Event = Submit | Cancel | CompiledGrammar | None
 class Loop:
     def __init__(
         self,
-        settings: "EngineSettings",
+        settings: EngineSettings,
         events: SimpleQueue[Event],
         send: Callable[[Report], None],
         device: Device | None = None,
     ) -> None:
         self._events = events
         self._send = send
-        self._threads = Threads(settings.threads)
+        threads = settings.threads or min(torch.get_num_threads(), usable_cores())
+        self._threads = ThreadCount(threads, torch.set_num_threads)
         self._loader = ModelLoader(settings, device, lambda: events.put(None))
         self._models, self._aliases = self._loader.models, self._loader.aliases
         self._compiling: dict[int, Future[Matcher]] = {}
         self._answers: list[tuple[int, Answer]] = []
         self._prompt_tokens = self._generated_tokens = 0
+        self._reported = 0.0, EngineStats()
 
     def run(self) -> NoReturn:
         while True:
@@ -72,8 +77,8 @@ class Loop:
             if model.can_step:
                 with torch.inference_mode():
                     self._answers += [(task.number, answer) for task, answer in model.step()]
-                self._report()
-                paused = any(each.stepper.has_paused for each in self._models.values())
+                self._report(if_news=model.can_step)
+                paused = any(each.runner.has_paused for each in self._models.values())
                 self._threads.adjust(sharing=self._loader.busy or paused)
         # A model that has just finished its jobs may be the one that a load waits for.
         if answers := self._loader.advance():
@@ -89,11 +94,11 @@ class Loop:
         number = event.task.number if isinstance(event, CompiledGrammar) else event.id
         try:
             match event:
-                case Submit(work=ModelSpec() | Vet() as work):
+                case Submit(work=ModelSpec() | Preflight() as work):
                     self._loader.submit(number, work)
                 case Submit(work=ImageSize(name, width, height)):
-                    spelling = sight(self.model(name).network, name).spell(width, height)
-                    self._answers.append((number, spelling.text))
+                    seeing = seeing_network(self.model(name).network, name)
+                    self._answers.append((number, seeing.placeholder(width, height).text))
                 case Submit(work=job) if isinstance(job, Job):
                     self._submit(number, job)
                 case CompiledGrammar(task, matcher) if self._compiling.pop(number, None):
@@ -131,7 +136,7 @@ class Loop:
         else:
             self._aliases[task.job.model].add(task)
 
-    def _report(self) -> None:
+    def _report(self, *, if_news: bool = False) -> None:
         answers, self._answers = self._answers, []
         self._generated_tokens += sum(len(a.tokens) for _, a in answers if isinstance(a, Step))
         models = self._models.values()
@@ -144,4 +149,44 @@ class Loop:
             generated_tokens=self._generated_tokens,
             steps=sum(model.steps for model in models),
         )
-        self._send(Report(answers, stats))
+        now, (then, last) = time.monotonic(), self._reported
+        is_news = answers or (stats.running, stats.waiting) != (last.running, last.waiting)
+        if is_news or not if_news or now - then > _QUIET_SECONDS:
+            self._reported = now, stats
+            self._send(Report(answers, stats))
+
+
+class InlineEngine:
+    """The loop on the caller's own thread, for checks and profiles that need to see each step."""
+
+    def __init__(self, settings: EngineSettings, device: Device | None = None) -> None:
+        self.answers: defaultdict[int, list[Answer]] = defaultdict(list)
+        self.stats = EngineStats()
+        self._ids = itertools.count()
+        self._events: SimpleQueue[Event] = SimpleQueue()
+        self.loop = Loop(settings, self._events, self._receive, device)
+
+    def submit(self, work: Work) -> int:
+        number = next(self._ids)
+        self._events.put(Submit(number, work))
+        return number
+
+    def cancel(self, number: int) -> None:
+        self._events.put(Cancel(number))
+
+    def done(self, number: int) -> bool:
+        return any(not isinstance(a, Step) or a.finish for a in self.answers[number][-1:])
+
+    def wait(self, *numbers: int) -> list[list[Answer]]:
+        """All the answers to each submission. An error is one of them, and is not raised."""
+        while not all(map(self.done, numbers)):
+            self.loop.turn()
+        return [self.answers.pop(number) for number in numbers]
+
+    def run(self, *work: Work) -> list[list[Answer]]:
+        return self.wait(*map(self.submit, work))
+
+    def _receive(self, report: Report) -> None:
+        self.stats = report.stats
+        for number, answer in report.answers:
+            self.answers[number].append(answer)

@@ -13,19 +13,22 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from queue import PriorityQueue
 
 from ..errors import HostError, InvalidRequest, Unavailable
-from .sampling import Draw
+from .sampler import Draw
 from .tasks import Generating
 
 log = logging.getLogger(__name__)
 
 ORDINARY = 0.03
-"""Seconds that a mask may take without drawing on its request's budget."""
+"""Seconds that a mask may take without pending on its request's budget."""
 
-MASKS_PER_THREAD = 8
-"""Fewer are not worth waking another thread for."""
+QUICK = 0.0002
+"""Seconds below which a mask is mostly Python, so that a second thread would wait for the GIL."""
+
+WORK_PER_THREAD = 0.002
+"""Fewer seconds of slower masks are not worth waking another thread for."""
 
 
-class Drawing:
+class PendingMasks:
     """One task's masks for one step. `result` is `None` while they are being made."""
 
     def __init__(self, task: Generating, patience: float) -> None:
@@ -33,6 +36,7 @@ class Drawing:
         self.patience = patience
         self.result: list[Draw] | HostError | None = None
         self.late = False
+        self.seconds = 0.0
 
 
 class Masks:
@@ -47,42 +51,45 @@ class Masks:
         # Threads are made as needed: one more for each that a long mask holds up.
         self._threads = ThreadPoolExecutor(self._parallel + batch_size, "masks")
         self._costly_threads = ThreadPoolExecutor(max(1, min(cores // 2, 4)), "costly-masks")
-        self._costly: PriorityQueue[tuple[float, int, Drawing]] = PriorityQueue()
+        self._costly: PriorityQueue[tuple[float, int, PendingMasks]] = PriorityQueue()
         self._order = itertools.count()
+        self._slow_seconds = 0.0
 
-    def draw(self, tasks: list[Generating], patience: float) -> list[Drawing]:
+    def compute(self, tasks: list[Generating], patience: float) -> list[PendingMasks]:
         """Waits `patience` seconds for any one task, and not at all for one that took longer the
         last time. Those that are `late` must be left alone until they have a result."""
-        drawings = [Drawing(task, patience) for task in tasks]
-        queue: deque[Drawing] = deque()
-        for drawing in drawings:
-            task = drawing.task
+        batch = [PendingMasks(task, patience) for task in tasks]
+        queue: deque[PendingMasks] = deque()
+        for pending in batch:
+            task = pending.task
             if task.matcher is None:
-                drawing.result = task.draws()
+                pending.result = task.draws()
             elif task.costly:
                 # Those that have had the least go first, so that the worst wait for one another.
-                self._costly.put((task.mask_time, next(self._order), drawing))
-                self._costly_threads.submit(lambda: self._compute(self._costly.get()[2]))
+                self._costly.put((task.mask_time, next(self._order), pending))
+                self._costly_threads.submit(lambda: self._run(self._costly.get()[2]))
             else:
-                queue.append(drawing)
+                queue.append(pending)
         if queue:
             self._work_off(queue, patience)
-        for drawing in drawings:
+            self._slow_seconds = sum(each.seconds for each in batch if each.seconds > QUICK)
+        for pending in batch:
             # In this order, a thread that finishes in between still wakes the loop.
-            drawing.late = True
-            drawing.late = drawing.result is None
-        return drawings
+            pending.late = True
+            pending.late = pending.result is None
+        return batch
 
-    def _work_off(self, queue: deque[Drawing], patience: float) -> None:
+    def _work_off(self, queue: deque[PendingMasks], patience: float) -> None:
         def drain() -> None:
             while True:
                 try:
-                    drawing = queue.popleft()
+                    pending = queue.popleft()
                 except IndexError:
                     return
-                self._compute(drawing)
+                self._run(pending)
 
-        count = min(self._parallel, -(-len(queue) // MASKS_PER_THREAD))
+        # A step's masks tend to be as slow as the last one's.
+        count = min(self._parallel, len(queue), 1 + int(self._slow_seconds / WORK_PER_THREAD))
         threads: list[Future[None]] = [self._threads.submit(drain) for _ in range(count)]
         while True:
             left = len(queue)
@@ -95,23 +102,23 @@ class Masks:
                 if threads[-1].running():
                     threads = [self._threads.submit(drain)]
 
-    def _compute(self, drawing: Drawing) -> None:
+    def _run(self, pending: PendingMasks) -> None:
         try:
-            drawing.result = self._within_budget(drawing)
+            pending.result = self._within_budget(pending)
         except HostError as error:
-            drawing.result = error
+            pending.result = error
         except Exception as error:
             log.exception("A mask could not be computed.")
-            drawing.result = Unavailable(f"The engine failed on this job: {error}")
-        if drawing.late:
+            pending.result = Unavailable(f"The engine failed on this job: {error}")
+        if pending.late:
             self._wake()
 
-    def _within_budget(self, drawing: Drawing) -> list[Draw]:
+    def _within_budget(self, pending: PendingMasks) -> list[Draw]:
         # Not the clock's time, or a busy machine would fail requests.
-        task, began = drawing.task, time.thread_time()
+        task, began = pending.task, time.thread_time()
         draws = task.draws()
-        seconds = time.thread_time() - began
-        task.costly = seconds > drawing.patience
+        pending.seconds = seconds = time.thread_time() - began
+        task.costly = seconds > pending.patience
         task.mask_time += max(0, seconds - ORDINARY * len(draws))
         if task.mask_time > self._budget:
             raise InvalidRequest(

@@ -58,6 +58,9 @@ class PagePool:
         self._holders[page] = 1
         return page
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._pages
+
     def share(self, key: bytes) -> int | None:
         page = self._pages.get(key)
         if page is not None:

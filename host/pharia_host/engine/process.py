@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import pickle
+import signal
 import socket
 import sys
 import threading
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NoReturn
 
-from ..config.engine import EngineSettings
+from ..config.settings import EngineSettings
 from .wire import LENGTH, Log, Report, frame
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 
 def main(descriptor: int, settings: EngineSettings) -> NoReturn:
+    # A service manager signals all processes at once, and the host's drain needs the engine.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     connection = socket.socket(fileno=descriptor)
     events: SimpleQueue[Event] = SimpleQueue()
     threading.Thread(target=_listen, args=(connection, events), daemon=True).start()

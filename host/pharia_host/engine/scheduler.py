@@ -1,17 +1,25 @@
 """Decides which tokens of which sequences the next forward pass computes. Touches no tensor."""
 
 import hashlib
+import heapq
 import itertools
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from ..caller import Caller, Party
 from .pages import PAGE, PagePool, common_length, page_key, pages_for
-from .time_share import TimeShare
+from .states import LEAST_GAIN, Forks, Prefix, SavedState, SavedStates, StateBudget
 
-GUESSED_ROWS = 64
-"""The rows of logits that guesses may add to a step. Each is as wide as the vocabulary."""
+DRAFT_ROWS = 64
+"""The rows of logits that draft tokens may add to a step. Each is as wide as the vocabulary."""
+
+# Beside another party's replies, a prompt gets this part of a step, so that they pause briefly.
+_PART = 4
+# Steps stay short for so many seconds after those, or its next request would wait for a long one.
+_LINGER = 2.0
+_DEBT = 1.5
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,10 @@ class Sequence:
 
     The first `computed` are in the cache. `wanted` is the first position whose output is still
     needed, so no cached page may stand in for it. The first `settled` pages are full and hold no
-    guess. `state` is for a model that keeps its own cache. While it is `paused`, it gets no chunk.
+    draft. `state` is for a model that keeps its own cache. While it is `paused`, it gets no chunk.
+
+    No other running sequence has its `slot`. Its last chunk ended at `stepped`, and `fork` is where
+    it is to save its recurrent state next.
     """
 
     def __init__(self, tokens: list[int], caller: Caller, wanted: int, *, logits: bool) -> None:
@@ -42,11 +53,14 @@ class Sequence:
         self.settled = 0
         self.pages: list[int] = []
         self.state: object = None
+        self.slot = 0
+        self.stepped = 0
+        self.fork: Prefix | None = None
         self.paused = False
         self._keys = [hashlib.sha256(caller.namespace.encode(errors="surrogatepass")).digest()]
         self.images = SequenceImages()
 
-    def show(self, images: SequenceImages) -> None:
+    def attach(self, images: SequenceImages) -> None:
         """All images of one size have the same tokens, so every key starts from their bytes."""
         self.images = images
         digests = b"".join(hashlib.sha256(png).digest() for png in images.pngs)
@@ -72,6 +86,9 @@ class TokenChunk(Generic[S_co]):
 
     A `twin` is a cached page that begins as the one in which this chunk starts. The positions of
     that page before `start` have not been computed, and are to be taken from the twin.
+
+    On a model with a recurrent state, the chunk starts from the state to `restore`, if there is
+    one, and the state at its end goes into `save`.
     """
 
     sequence: S_co
@@ -79,6 +96,8 @@ class TokenChunk(Generic[S_co]):
     end: int
     rows: int
     twin: int | None = None
+    restore: SavedState | None = None
+    save: SavedState | None = None
 
     @property
     def size(self) -> int:
@@ -91,14 +110,20 @@ class TokenChunk(Generic[S_co]):
 
 @dataclass(frozen=True)
 class Budget:
-    """Without `paged`, nothing is shared or taken back, and pages only count the tokens. Without
-    `chunked`, a prompt goes through whole."""
+    """Without `paged`, no page is shared, and pages only count the tokens. Without `chunked`, a
+    prompt goes through whole. With `states`, a prefix is reused only up to a saved state."""
 
     sequences: int
     step_tokens: int
     pages: int
     paged: bool = True
     chunked: bool = True
+    states: StateBudget | None = None
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether a computed token can be taken back."""
+        return self.paged and self.states is None
 
 
 @dataclass
@@ -112,13 +137,13 @@ class _Share(Generic[S]):
 
 
 class Scheduler(Generic[S]):
-    """A sequence must fit into the pool by itself; then it is sure to finish."""
+    """Plans each step. A sequence that fits into the pool by itself is sure to finish."""
 
     def __init__(self, budget: Budget) -> None:
-        self.budget = budget
         self.running: list[S] = []
         self.cached_tokens = 0
-        self._pool = PagePool(budget.pages)
+        self._forks = Forks()
+        self.reset(budget)
         self._shares: dict[Caller, _Share[S]] = {}
         self._by_party: Counter[Party] = Counter()
         self._served: Counter[Party] = Counter()
@@ -127,6 +152,8 @@ class Scheduler(Generic[S]):
         self.time_share = TimeShare()
 
     def add(self, sequence: S) -> None:
+        if self.budget.states:
+            self._forks.note(sequence)
         now = next(self._clock)
         self._shares.setdefault(sequence.caller, _Share(now, now)).waiting.append(sequence)
 
@@ -144,11 +171,17 @@ class Scheduler(Generic[S]):
             self._preempt(self.running[-1])
         self.budget = budget
         self._pool = PagePool(budget.pages)
+        self._saved = SavedStates(budget.states or StateBudget(0))
+        self._free_slots = list(range(budget.sequences))
 
-    def plan(self) -> list[TokenChunk[S]]:
-        """The next step, which is taken as done: if it fails, call `reset`."""
+    def plan(self, absent: Container[S] = ()) -> list[TokenChunk[S]]:
+        """The next step, which is taken as done: if it fails, call `reset`. The `absent` sequences
+        sit this one out."""
+        rewinds = self.budget.rewinds
         for sequence in self.running:
-            if sequence.missing_pages < 0:  # Wrong guesses had taken them.
+            if not rewinds and sequence.computed < sequence.stepped:
+                self._release(sequence)  # Its state holds tokens that were taken back.
+            if sequence.missing_pages < 0:  # Rejected drafts had taken them.
                 self._pool.release(sequence.pages[sequence.missing_pages :])
                 del sequence.pages[sequence.missing_pages :]
         while self._spare_pages() < 0:
@@ -157,10 +190,15 @@ class Scheduler(Generic[S]):
         chunks: list[TokenChunk[S]] = []
         tokens, rows = self.budget.step_tokens, self.budget.sequences
         unwritten: set[int] = set()
+        self._saved.begin_step()
+        leaders = self._leaders()
         ordered, self._next_alone = self._by_urgency(), None
         self.time_share.begin({s.caller.party for s in ordered if s.computed >= s.prompt_length})
         for sequence in ordered:
+            if sequence in absent:
+                continue
             end, twin, party = len(sequence.tokens), None, sequence.caller.party
+            restore = None
             # One decoded token always goes in. All else draws on the step's budget.
             if end - sequence.computed > 1:
                 room, is_prompt = tokens, sequence.computed < sequence.prompt_length
@@ -170,6 +208,12 @@ class Scheduler(Generic[S]):
                     continue
                 self._reuse(sequence)
                 twin = self._reuse_part(sequence, unwritten)
+                if self.budget.states:
+                    saved = self._deepest_state(sequence)
+                    if not self._head_for_fork(sequence, saved, leaders):
+                        continue
+                    restore = self._restore(sequence, saved)
+                    end = sequence.fork.length if sequence.fork else end
                 if self.budget.paged and sequence.computed < sequence.images.end:
                     # Images are computed whole, in a step of their own.
                     sequence.computed -= sequence.computed % PAGE
@@ -186,18 +230,21 @@ class Scheduler(Generic[S]):
                     self.time_share.take(party, end - sequence.computed)
                 now = self._served[party] = next(self._clock)
                 self._shares[sequence.caller].served = now
-            chunks.append(self._advance(sequence, end, twin))
+            chunks.append(self._advance(sequence, end, twin, restore))
             unwritten.update(sequence.pages[chunks[-1].start // PAGE :])
             rows -= chunks[-1].rows
         return chunks
 
     def lengthen(self, chunk: TokenChunk[S], count: int) -> TokenChunk[S]:
-        """Makes room after a planned chunk for up to `count` guesses. No one else waits for it."""
+        """Makes room after a planned chunk for up to `count` drafts, from spare pages only."""
+        if chunk.save:
+            return chunk
         sequence, end = chunk.sequence, chunk.end + count
         if (missing := pages_for(end) - len(sequence.pages)) > 0:
             sequence.pages += [self._pool.take() for _ in range(min(missing, self._spare_pages()))]
             end = min(end, len(sequence.pages) * PAGE)
-        sequence.computed, sequence.reached = end, max(end, sequence.reached)
+        sequence.computed = sequence.stepped = end
+        sequence.reached = max(end, sequence.reached)
         return replace(chunk, end=end, rows=chunk.rows + end - chunk.end)
 
     def _by_urgency(self) -> list[S]:
@@ -226,6 +273,7 @@ class Scheduler(Generic[S]):
                     share.running.append(share.waiting.pop(0))
                     share.admitted = next(self._clock)
                     self.running.append(sequence)
+                    sequence.slot = heapq.heappop(self._free_slots)
                     self._by_party[sequence.caller.party] += 1
                     continue
                 self._release(sequence)
@@ -252,6 +300,7 @@ class Scheduler(Generic[S]):
         share = self._shares[sequence.caller]
         self.running.remove(sequence)
         share.running.remove(sequence)
+        heapq.heappush(self._free_slots, sequence.slot)
         self._by_party[sequence.caller.party] -= 1
         share.waiting.insert(0, sequence)
         self._release(sequence)
@@ -259,12 +308,15 @@ class Scheduler(Generic[S]):
     def _release(self, sequence: S) -> None:
         self._pool.release(sequence.pages)
         sequence.pages, sequence.computed, sequence.settled, sequence.state = [], 0, 0, None
+        sequence.stepped, sequence.fork = 0, None
 
     def _reuse(self, sequence: S) -> None:
         """Skips over the pages that are cached, or that this very step is about to fill."""
-        if not self.budget.paged:
-            return
-        for index in range(sequence.computed // PAGE, sequence.wanted // PAGE):
+        if self.budget.rewinds:
+            self._share_pages(sequence, sequence.wanted)
+
+    def _share_pages(self, sequence: S, end: int) -> None:
+        for index in range(sequence.computed // PAGE, end // PAGE):
             page = self._pool.share(sequence.key(index))
             if page is None:
                 return
@@ -275,7 +327,7 @@ class Scheduler(Generic[S]):
     def _reuse_part(self, sequence: S, unwritten: set[int]) -> int | None:
         """A shared prefix seldom ends with a page, and a short request's rest is worth saving."""
         start = sequence.computed
-        if not self.budget.paged or start % PAGE or start >= sequence.wanted:
+        if not self.budget.rewinds or start % PAGE or start >= sequence.wanted:
             return None
         twin, tokens = self._pool.follower(sequence.key(start // PAGE - 1))
         own = sequence.tokens[start : min(start + PAGE - 1, sequence.wanted)]
@@ -284,16 +336,67 @@ class Scheduler(Generic[S]):
         sequence.computed += common
         return twin
 
+    def _deepest_state(self, sequence: S) -> Prefix | None:
+        def has_pages(prefix: Prefix) -> bool:
+            needed = range(sequence.computed // PAGE, prefix.length // PAGE)
+            return not self.budget.paged or all(sequence.key(i) in self._pool for i in needed)
+
+        return self._saved.deepest(sequence, has_pages)
+
+    def _leaders(self) -> dict[Prefix, S]:
+        """For each fork, the sequence that is furthest on its way there."""
+        heading = sorted((s for s in self.running if s.fork), key=lambda s: s.computed)
+        return {sequence.fork: sequence for sequence in heading if sequence.fork}
+
+    def _head_for_fork(self, sequence: S, saved: Prefix | None, leaders: dict[Prefix, S]) -> bool:
+        """False if another sequence will get to its next fork first, so that it should wait."""
+        base = saved.length if saved else 0
+        start = max(sequence.computed, base)
+        if sequence.fork and leaders.get(sequence.fork) is sequence:
+            del leaders[sequence.fork]
+        sequence.fork = None
+        # A reply never waits: the prompt ahead of it may in turn be held back for that reply.
+        if not sequence.images.end <= start < sequence.prompt_length:
+            return True
+        fork = self._forks.first(sequence, max(start + 1, base + LEAST_GAIN))
+        if fork is None or not self._saved.fits(fork):
+            return True
+        if fork in leaders and leaders[fork].computed >= start:
+            return False
+        sequence.fork, leaders[fork] = fork, sequence
+        return True
+
+    def _restore(self, sequence: S, saved: Prefix | None) -> SavedState | None:
+        if saved is None or saved.length <= sequence.computed:
+            return None
+        if self.budget.paged:
+            self._share_pages(sequence, saved.length)
+        sequence.computed = saved.length
+        return self._saved.use(saved)
+
+    def _save(self, sequence: S, start: int, end: int) -> SavedState | None:
+        """At a fork, and after images. Also near the end of a prompt, since the next may be a
+        further turn, or another question about the same text."""
+        proven = end in (sequence.images.end, sequence.fork and sequence.fork.length)
+        if proven:
+            sequence.fork = None
+        near_end = 0 <= sequence.prompt_length - end < 2 * self.budget.step_tokens
+        if proven or (near_end and end - start >= PAGE):
+            return self._saved.reserve(Prefix.of(sequence, end), proven=proven)
+        return None
+
     def _through_images(self, sequence: S) -> TokenChunk[S]:
         """Their last page is published before it is full, or the next prompt would redo them."""
         end = sequence.images.end
-        chunk = self._advance(sequence, end, None)
+        chunk = self._advance(sequence, end)
         if tokens := sequence.tokens[end - end % PAGE : end]:
             previous = sequence.key(end // PAGE - 1)
             self._pool.publish(sequence.pages[-1], page_key(previous, tokens), previous, tokens)
         return chunk
 
-    def _advance(self, sequence: S, end: int, twin: int | None) -> TokenChunk[S]:
+    def _advance(
+        self, sequence: S, end: int, twin: int | None = None, restore: SavedState | None = None
+    ) -> TokenChunk[S]:
         start = sequence.computed
         sequence.pages += [self._pool.take() for _ in range(pages_for(end) - len(sequence.pages))]
         if self.budget.paged:
@@ -304,6 +407,45 @@ class Scheduler(Generic[S]):
                 self._pool.publish(sequence.pages[index], *keys, tokens)
             sequence.settled = end // PAGE
         self.cached_tokens += max(0, start - sequence.reached)
-        sequence.computed, sequence.reached = end, max(end, sequence.reached)
+        sequence.computed = sequence.stepped = end
+        sequence.reached = max(end, sequence.reached)
         rows = max(0, end - max(start, sequence.wanted)) if sequence.logits else 0
-        return TokenChunk(sequence, start, end, rows, twin)
+        save = self._save(sequence, start, end) if self.budget.states else None
+        return TokenChunk(sequence, start, end, rows, twin, restore, save)
+
+
+class TimeShare:
+    """Keeps one party's prompts from slowing the replies of another to a crawl.
+
+    A step with a long prompt takes many times as long as one that only decodes. So after it, the
+    replies of other parties get `_DEBT` times as long without that party's prompts.
+    """
+
+    def __init__(self) -> None:
+        self._recent: dict[Party, float] = {}
+        self._taken: Counter[Party] = Counter()
+        self._debts: dict[Party, float] = {}
+
+    def begin(self, streaming: set[Party]) -> None:
+        """Records which parties are decoding in the step that is being planned."""
+        self._taken = Counter()
+        self._recent |= dict.fromkeys(streaming, _LINGER)
+        self._debts = {party: debt for party, debt in self._debts.items() if streaming - {party}}
+
+    def allowance(self, party: Party, step_tokens: int) -> int:
+        """How many more tokens of the party's prompts the step may take."""
+        if not self._recent.keys() - {party}:
+            return step_tokens
+        return 0 if party in self._debts else max(1, step_tokens // _PART) - self._taken[party]
+
+    def take(self, party: Party, tokens: int) -> None:
+        self._taken[party] += tokens
+
+    def charge(self, seconds: float) -> None:
+        """Records how long the step took."""
+        self._recent, self._debts = _less(self._recent, seconds), _less(self._debts, seconds)
+        self._debts |= dict.fromkeys(self._taken, _DEBT * seconds)
+
+
+def _less(times: dict[Party, float], seconds: float) -> dict[Party, float]:
+    return {party: left - seconds for party, left in times.items() if left > seconds}

@@ -1,25 +1,22 @@
-"""A job in progress: what it still needs from the model, and what it makes of it."""
+"""A job in progress: which outputs it still needs from the model, and its answer so far."""
 
 import contextlib
 import itertools
-import re
 from collections import Counter
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import InvalidRequest
-from .jobs import Generate, Read, Scores, ScoreTokens, Step, TokenLikelihood, TokenLogprobs
-from .matcher import Matcher
-from .sampling import Draw
+from .grammars import Matcher
+from .jobs import Generate, Read, Scores, ScoreTokens, Step, TokenLogprobs
+from .sampler import Draw
 from .scheduler import Sequence
-
-_AFTER_WORD = re.compile(rb'[",:<>(){}\[\]\n]')
 
 
 class Generating(Sequence):
-    """During a step, `tokens` may end in some that are only supposed. Each has a row of logits,
-    and the rows count up to the first that samples another token than the one supposed.
+    """A reply. During a step, `tokens` may end in drafts. Each has a row of logits, and the rows
+    count up to the first that samples another token than its draft.
 
     `forced` holds the positions of the tokens that the grammar left no choice about. The
     task is `costly` while its masks take longer than a step waits, and `mask_time` is how much of
@@ -40,24 +37,23 @@ class Generating(Sequence):
         seed = job.sampling.seed
         self._seed = None if seed is None else np.random.SeedSequence(seed % 2**64)
         self._reported = len(given)
-        self._likelihoods: list[TokenLikelihood] = []
-        self._in_word = False
+        self._logprobs: list[TokenLogprobs] = []
         self._stopped = False
-        self._supposed: list[tuple[int, bool]] = []
+        self._drafts: list[tuple[int, bool]] = []
 
     def begin(self, matcher: Matcher | None) -> Step | None:
-        """The only step, if the reply is complete without the model."""
+        """Starts the reply. If it is complete without the model, gives its only step."""
         self.matcher = matcher
         if matcher:
             for token in self.job.begun:
                 matcher.consume(token)
             self._stopped = matcher.finished
         self._fast_forward()
-        return self._step([]) if self._finished else None
+        return self._step() if self._finished else None
 
     def forced_ahead(self, most: int) -> list[int]:
         """Forced tokens that wait for their logprobs. The reply's last token needs no pass."""
-        if self.matcher is None or not self._needs_rows(self.matcher):
+        if self.matcher is None or self.job.logprobs is None:
             return []
         ahead, most = self.matcher.copy(), min(most, self.longest - len(self.tokens) - 1)
         with contextlib.suppress(InvalidRequest):
@@ -66,37 +62,38 @@ class Generating(Sequence):
             return tokens[:-1] if ends else tokens
         return []
 
-    def suppose(self, tokens: list[tuple[int, bool]]) -> None:
+    def add_drafts(self, tokens: list[tuple[int, bool]]) -> None:
         """Each token comes with whether the grammar forces it, given those before."""
-        self._supposed = tokens
+        self._drafts = tokens
         self.tokens += (token for token, _ in tokens)
 
-    def retract(self) -> list[tuple[int, bool]]:
-        supposed, self._supposed = self._supposed, []
-        del self.tokens[len(self.tokens) - len(supposed) :]
-        return supposed
+    def drop_drafts(self) -> list[tuple[int, bool]]:
+        drafts, self._drafts = self._drafts, []
+        del self.tokens[len(self.tokens) - len(drafts) :]
+        return drafts
 
     def draws(self) -> list[Draw]:
-        """One for the next token, and one after each that is supposed."""
+        """One for the next token, and one after each draft."""
         sampling, position = self.job.sampling, self.wanted + 1 - len(self.job.prompt)
+        if not self._drafts:
+            allowed = self.matcher.allowed() if self.matcher else None
+            return [Draw(sampling, self._seed, position, self._counts, allowed)]
         counts, penalised = self._counts, sampling.frequency_penalty or sampling.presence_penalty
         draws = []
         for offset, allowed in enumerate(self._masks()):
             if offset and penalised:
-                counts = counts + Counter([self._supposed[offset - 1][0]])
+                counts = counts + Counter([self._drafts[offset - 1][0]])
             draws.append(Draw(sampling, self._seed, position + offset, counts, allowed))
         return draws
 
-    def accept(self, sampled: list[int], logprobs: list[TokenLogprobs]) -> Step:
-        rows = itertools.zip_longest(sampled, self.retract()[: len(sampled)])
-        for row, (token, supposed) in enumerate(rows):
-            right = supposed is not None and supposed[0] == token
-            forced = right and supposed[1]
-            if self.job.measure:
-                # Whether a forced token was supposed depends on the batch, and must not show.
-                forced = forced or bool(self.matcher and self.matcher.forces_a_token)
-                self._measure(token, logprobs[row].logprob, forced=forced)
-            self._append(token, forced=forced)
+    def accept(self, sampled: list[int], logprobs: list[TokenLogprobs]) -> Step | None:
+        """Takes the sampled tokens. Gives `None` until there are enough to report."""
+        rows = itertools.zip_longest(sampled, self.drop_drafts()[: len(sampled)])
+        for row, (token, draft) in enumerate(rows):
+            right = draft is not None and draft[0] == token
+            if self.job.logprobs is not None:
+                self._logprobs.append(logprobs[row])
+            self._append(token, forced=right and draft[1])
             if self.matcher and not self._stopped:
                 self.matcher.consume(token)
                 self._stopped = self.matcher.finished
@@ -105,22 +102,24 @@ class Generating(Sequence):
         # It may have lost its pages while it was paused.
         self.computed = min(self.computed, len(self.tokens) - 1)
         self._fast_forward()
-        return self._step(logprobs)
+        is_due = self._finished or len(self.tokens) - self._reported >= self.job.gather
+        return self._step() if is_due else None
 
     def _masks(self) -> list[NDArray[np.uint8] | None]:
-        """They end early where the grammar gives up on a guess, which the reply may never reach."""
+        """They end early where the grammar gives up on a draft, which the reply may never reach."""
         if self.matcher is None:
-            return [None] * (len(self._supposed) + 1)
-        matcher = self.matcher.copy() if self._supposed else self.matcher
-        masks: list[NDArray[np.uint8] | None] = []
-        try:
-            for token, forced in self._supposed:
-                masks.append(matcher.only(token) if forced else matcher.allowed())
-                matcher.consume(token)
-            masks.append(matcher.allowed())
-        except InvalidRequest:
-            if not masks:
-                raise
+            return [None] * (len(self._drafts) + 1)
+        # The first is the job's own matcher's, which keeps what it learns for the next step.
+        first, forced = self._drafts[0]
+        masks: list[NDArray[np.uint8] | None]
+        masks = [self.matcher.only(first) if forced else self.matcher.allowed()]
+        ahead = self.matcher.copy()
+        with contextlib.suppress(InvalidRequest):
+            ahead.consume(first)
+            for token, forced in self._drafts[1:]:
+                masks.append(ahead.only(token) if forced else ahead.allowed())
+                ahead.consume(token)
+            masks.append(ahead.allowed())
         return masks
 
     @property
@@ -135,36 +134,21 @@ class Generating(Sequence):
         self._counts[token] += 1
         self._stopped = token in self.job.stop_tokens
 
-    def _measure(self, token: int, logprob: float, *, forced: bool) -> None:
-        text = self.matcher.text(token) if self.matcher and self.job.measure == "words" else b""
-        counts = not forced or (self._in_word and not _AFTER_WORD.match(text))
-        self._likelihoods.append(TokenLikelihood(logprob if counts else 0.0, forced))
-        self._in_word = counts and bool(text) and not _AFTER_WORD.search(text)
-
-    def _needs_rows(self, matcher: Matcher) -> bool:
-        """Whether the logprobs of the forced tokens that come next are wanted."""
-        if self.job.logprobs is not None:
-            return True
-        return self._in_word and not _AFTER_WORD.match(matcher.pending())
-
     def _fast_forward(self) -> None:
         if self.matcher is None or self._finished:
             return
         # A logprob needs a row of logits, so then forced tokens wait for the next pass.
-        if not self._needs_rows(self.matcher):
+        if self.job.logprobs is None:
             for token in self.matcher.fast_forward(self.longest - len(self.tokens)):
-                if self.job.measure:
-                    self._measure(token, 0.0, forced=True)
                 self._append(token, forced=True)
         self._stopped = self._stopped or self.matcher.finished
 
-    def _step(self, logprobs: list[TokenLogprobs]) -> Step:
+    def _step(self) -> Step:
         tokens, self._reported = self.tokens[self._reported :], len(self.tokens)
-        reported = None if self.job.logprobs is None else logprobs[: len(tokens)]
-        likelihoods, self._likelihoods = self._likelihoods if self.job.measure else None, []
+        reported, self._logprobs = None if self.job.logprobs is None else self._logprobs, []
         if not self._finished:
-            return Step(tokens, reported, None, likelihoods)
-        return Step(tokens, reported, "stop" if self._stopped else "length", likelihoods)
+            return Step(tokens, reported)
+        return Step(tokens, reported, "stop" if self._stopped else "length")
 
 
 class Scoring(Sequence):

@@ -3,9 +3,13 @@
 They are pickled, which is safe because both ends are ours and the socket pair has no address.
 """
 
+import asyncio
 import pickle
 import struct
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,15 +21,15 @@ from .jobs import (
     ImageSize,
     ModelInfo,
     ModelSpec,
+    Preflight,
     Read,
     Scores,
     ScoreTokens,
     Step,
-    Vet,
 )
 
 Job = Generate | ScoreTokens | Read
-Work = ModelSpec | Vet | ImageSize | Job
+Work = ModelSpec | Preflight | ImageSize | Job
 Answer = ModelInfo | str | Step | Scores | NDArray[np.float32] | HostError | None
 
 LENGTH = struct.Struct("!Q")
@@ -56,6 +60,14 @@ class Log:
     text: str
 
 
-def frame(message: Submit | Cancel | Report | Log) -> bytes:
+def frame(message: object) -> bytes:
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return LENGTH.pack(len(body)) + body
+
+
+async def read_frames(reader: asyncio.StreamReader, receive: Callable[[Any], None]) -> None:
+    """Passes on each message, and returns when the other end has gone."""
+    with suppress(asyncio.IncompleteReadError, ConnectionError):
+        while True:
+            (length,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
+            receive(pickle.loads(await reader.readexactly(length)))

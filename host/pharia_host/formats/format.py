@@ -1,18 +1,121 @@
 """The description of a model's replies, from which come its grammar, parser and spelling."""
 
+import hashlib
+import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
+from typing import Any
 
 from pharia_skill.csi.inference import ToolCall
 
-from .arguments import JSON, Entries, Notation, to_json
+# Stands for the key, where a value's markup repeats it.
+KEY = "\ue004"
+TYPES = frozenset({"string", "number", "boolean", "null", "object", "array"})
+# A key that needs no quotes where keys have none.
+BARE_KEY = r"[\w$@.-]+( [\w$@.-]+)*"
+
+
+@dataclass(frozen=True)
+class Notation:
+    """JSON, or a relative of it. With `python`, its constants and single quotes are allowed too.
+
+    Nothing is escaped between two of `raw_quote`, which then encloses every string.
+    """
+
+    comma: str = ", "
+    colon: str = ": "
+    indented: bool = False
+    sorted_keys: bool = False
+    bare_keys: bool = False
+    python: bool = False
+    raw_quote: str = ""
+
+    def spell(self, value: object) -> str:
+        if isinstance(value, Mapping):
+            entries = (self.spell_key(k) + self.colon + self.spell(v) for k, v in self.items(value))
+            return f"{{{self.comma.join(entries)}}}"
+        if isinstance(value, list):
+            return f"[{self.comma.join(map(self.spell, value))}]"
+        if isinstance(value, str) and self.raw_quote:
+            return self.raw_quote + value + self.raw_quote
+        return to_json(value)
+
+    def spell_key(self, key: str) -> str:
+        return key if self.bare_keys and re.fullmatch(BARE_KEY, key) else self.spell(key)
+
+    def items(self, value: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
+        items = value.items()
+        return sorted(items, key=lambda item: item[0].lower()) if self.sorted_keys else items
+
+
+JSON = Notation()
+
+
+@dataclass(frozen=True)
+class ValueMarkup:
+    """What stands between a key and a value of one of `types`, and after the value."""
+
+    types: frozenset[str]
+    open: str
+    close: str
+
+    def for_key(self, key: str) -> "ValueMarkup":
+        return ValueMarkup(self.types, self.open.replace(KEY, key), self.close.replace(KEY, key))
+
+
+@dataclass(frozen=True)
+class Entries:
+    """Keys and values in tags, or as in a Python call.
+
+    Strings are `bare` if only their markup encloses them. `open` and `close` stand around one or
+    more entries, and `empty` stands for none. With an `item_key`, objects and arrays are written
+    as entries too, each item under that key.
+    """
+
+    key_open: str
+    values: tuple[ValueMarkup, ...]
+    separator: str = ""
+    open: str = ""
+    close: str = ""
+    empty: str = ""
+    bare: bool = True
+    item_key: str = ""
+
+    @property
+    def literals(self) -> list[str]:
+        markup = [text for value in self.values for text in (value.open, value.close)]
+        return [self.key_open, self.separator, self.open, self.close, self.empty, *markup]
+
+    def spell(self, arguments: Mapping[str, Any], notation: Notation) -> str:
+        def entry(key: str, value: object) -> str:
+            markup = next(v for v in self.values if type_of(value) in v.types).for_key(key)
+            if self.item_key and isinstance(value, dict):
+                text = self.spell(value, notation)
+            elif self.item_key and isinstance(value, list):
+                text = self.separator.join(entry(self.item_key, item) for item in value)
+            else:
+                text = value if self.bare and isinstance(value, str) else notation.spell(value)
+            return f"{self.key_open}{key}{markup.open}{text}{markup.close}"
+
+        entries = self.separator.join(entry(*item) for item in notation.items(arguments))
+        return self.open + entries + self.close if arguments else self.empty
+
+
+def type_of(value: object) -> str:
+    names = {str: "string", bool: "boolean", type(None): "null", dict: "object", list: "array"}
+    return names.get(type(value), "number")
+
+
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
 
 # The slots in the pattern of a call. No template uses these private characters.
-NAME, ID, INDEX, ARGUMENTS = SLOTS = "\ue000", "\ue001", "\ue002", "\ue003"
-_SLOT = re.compile(f"([{''.join(SLOTS)}])")
+NAME, ID, INDEX, ARGUMENTS = _SLOTS = "\ue000", "\ue001", "\ue002", "\ue003"
+_SLOT = re.compile(f"([{''.join(_SLOTS)}])")
 
 
 def split_slots(pattern: str) -> list[str]:
@@ -61,10 +164,10 @@ class ThinkingSyntax:
 
     def at_end_of(self, prompt: str) -> Thinking:
         """Whether `prompt` has opened the reasoning, has closed it, or has done neither."""
-        tail = squeezed(prompt[-400:])
-        if tail.endswith((squeezed(self.empty), squeezed(self.open + self.end))):
+        tail = _squeezed(prompt[-400:])
+        if tail.endswith((_squeezed(self.empty), _squeezed(self.open + self.end))):
             return Thinking.NO
-        return Thinking.UNDER_WAY if tail.endswith(squeezed(self.open)) else Thinking.MAYBE
+        return Thinking.UNDER_WAY if tail.endswith(_squeezed(self.open)) else Thinking.MAYBE
 
 
 @dataclass(frozen=True)
@@ -207,7 +310,12 @@ class Format:
         return wanted[len(written) :] if wanted.startswith(written) else ""
 
 
-def squeezed(text: str) -> str:
+def any_of(markers: Iterable[str]) -> str:
+    """A Python regex for the longest of `markers` that fits."""
+    return "|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)"
+
+
+def _squeezed(text: str) -> str:
     return "".join(text.split())
 
 
@@ -217,3 +325,27 @@ def leading_space(text: str) -> str:
 
 def trailing_space(text: str) -> str:
     return text[len(text.rstrip()) :]
+
+
+class CallIds:
+    """Keeps an id that is well-formed and new, and derives any other from `salt`.
+
+    A model that must write an id of a fixed shape writes the same one for everyone. Approvals
+    take that shape for random, so with a salt it is always derived.
+    """
+
+    def __init__(self, shape: IdShape, salt: str = "", taken: Iterable[str] = ()) -> None:
+        self._shape = shape
+        self._salt = salt
+        self._taken = set(taken)
+        self._count = 0
+
+    def __call__(self, id: str | None) -> str:
+        if self._salt and self._shape != ANY_ID:
+            id = None
+        while not id or id in self._taken or not re.fullmatch(self._shape.pattern, id):
+            self._count += 1
+            digest = hashlib.sha256(f"{self._salt}{self._count}".encode()).hexdigest()
+            id = self._shape.prefix + digest[: self._shape.length]
+        self._taken.add(id)
+        return id

@@ -3,8 +3,19 @@
 from dataclasses import replace
 
 from ..errors import InvalidRequest
-from .arguments import TYPES, Entries, Notation, ValueMarkup
-from .format import ARGUMENTS, ID, NAME, CallSyntax, Format, IdShape, ThinkingSyntax
+from .format import (
+    ARGUMENTS,
+    ID,
+    NAME,
+    TYPES,
+    CallSyntax,
+    Entries,
+    Format,
+    IdShape,
+    Notation,
+    ThinkingSyntax,
+    ValueMarkup,
+)
 
 NINE_CHARACTERS = IdShape("[a-zA-Z0-9]{9}", "", 9)
 MISTRAL_THINKING = ThinkingSyntax("[THINK]", "[/THINK]", inside="", padding="", after="")

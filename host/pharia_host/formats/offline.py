@@ -10,16 +10,14 @@ from typing import Any
 from pharia_skill.csi.inference import Message, Tool
 
 from ..config.limits import Limits
-from ..constraints.constraint import argument_schemas
 from ..constraints.json.schema import Schema
+from ..constraints.recipe import argument_recipes, compile_here
 from ..errors import InvalidRequest
 from ..text.tokenizer import Tokenizer, read_named_tokens
-from .derivation.probe import ON, Probe
-from .format import Format, Thinking
-from .ids import CallIds
+from .format import CallIds, Format, Thinking
 from .named import NAMED, named_format
-from .parser import ReplyParser
-from .pieces import to_message
+from .parser import ReplyParser, to_message
+from .probe import ON, Probe
 from .selection import select_dialect
 from .template import ChatTemplate
 
@@ -104,6 +102,7 @@ def _read(folder: Path, _versions: object) -> _Source:
 def _schema(tool: Tool) -> Schema | None:
     """A parser needs it only to type bare values, and can do without."""
     try:
-        return argument_schemas([tool], Limits())[tool.name]
+        schema = compile_here(argument_recipes([tool], Limits())[tool.name])
     except InvalidRequest:
         return None
+    return schema if isinstance(schema, Schema) else None

@@ -3,14 +3,34 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from pharia_skill.csi.inference import Reasoning
+from pharia_skill.csi.inference import (
+    ChatEvent,
+    FinishReason,
+    Message,
+    MessageAppend,
+    Reasoning,
+    ToolCallChunk,
+    ToolCallEvent,
+)
+from pharia_skill.csi.inference.streams import join_message
 
 from ..constraints.json.schema import Schema
-from .call_reading import read_calls
-from .calls import Calls, NoCall
+from .calls import Calls, NoCall, read_calls
 from .format import CallSyntax, Format, Thinking
-from .pieces import Content, Piece
-from .reader import Reader, Reading
+from .reader import Content, Reader, Reading
+
+Piece = Content | Reasoning | ToolCallChunk
+
+
+def to_message(pieces: Iterable[Piece]) -> Message:
+    """A call that never ended is left out."""
+    events: list[ChatEvent] = [FinishReason.LENGTH]
+    for piece in pieces:
+        if isinstance(piece, Content):
+            events.append(MessageAppend(piece.text))
+        else:
+            events.append(piece if isinstance(piece, Reasoning) else ToolCallEvent([piece]))
+    return join_message(events)
 
 
 class ReplyParser:

@@ -6,11 +6,24 @@ top-down code with `yield from`. No character is looked at more than a few times
 
 import re
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
 
-from .markup import any_of
-from .pieces import Content
+from .format import any_of
+
+
+@dataclass(frozen=True)
+class Content:
+    """Text for the user, and where it starts in all that the model wrote."""
+
+    start: int
+    text: str
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.text)
+
 
 Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
@@ -18,7 +31,8 @@ Reading = Generator[None, None, Result]
 _SPACES = re.compile(r"\s*")
 _GAP = re.compile(r"\s{0,200}")
 _IN_STRING = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)
-_BETWEEN_STRINGS = re.compile(r"[\s,:\w.+-]*")
+# An apostrophe separates thousands in Switzerland.
+_BETWEEN_STRINGS = re.compile(r"(?:[\s,:\w.+\u2019-]|'(?=[0-9]|\Z))*")
 _SCALAR = re.compile(r"[\w.+-]*")
 
 

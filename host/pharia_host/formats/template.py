@@ -1,8 +1,12 @@
-"""A checkpoint's chat template, run in Jinja's sandbox with what transformers gives it."""
+"""A checkpoint's chat template, and the shape in which it wants the turns of a conversation.
+
+It runs in Jinja's sandbox, with what transformers gives it.
+"""
 
 import json
 import secrets
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -14,8 +18,11 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from pharia_skill.csi.inference import Tool, ToolCall
+
 from ..errors import InvalidRequest, Unavailable
 from ..text.tokenizer import read_config
+from .format import ANY_ID, IdShape, to_json
 
 IMAGE = secrets.token_hex(12)
 """Stands for an image in a turn's text. No caller can write it."""
@@ -145,3 +152,68 @@ def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+Turn = dict[str, Any]
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """How one template wants a conversation's turns. The defaults are those of transformers."""
+
+    ids: IdShape = ANY_ID
+    # The template shows a call's id and not its name, since the id is `functions.NAME:INDEX`.
+    named_ids: bool = False
+    one_call_per_turn: bool = False
+    arguments_as_text: bool = False
+    # A turn with nothing but calls has `None` as its content.
+    null_content: bool = False
+    needs_reasoning: bool = False
+    # Beside calls, it takes reasoning or content but not both.
+    joins_reasoning: bool = False
+
+    def adapt(self, turns: list[Turn]) -> list[Turn]:
+        turns = _with_named_ids(turns) if self.named_ids else turns
+        return [self._adapt(turn) if turn["role"] == "assistant" else turn for turn in turns]
+
+    def _adapt(self, turn: Turn) -> Turn:
+        turn = dict.fromkeys(REASONING_KEYS if self.needs_reasoning else (), "") | turn
+        if not (calls := turn.get("tool_calls")):
+            return turn
+        if self.joins_reasoning and turn["content"] and (reasoning := turn.get("reasoning")):
+            turn |= dict.fromkeys(REASONING_KEYS, f"{reasoning}\n\n{turn['content']}")
+            turn["content"] = ""
+        if self.null_content:
+            turn["content"] = turn["content"] or None
+        if self.arguments_as_text:
+            turn["tool_calls"] = [
+                call | {"function": function | {"arguments": to_json(function["arguments"])}}
+                for call in calls
+                for function in [call["function"]]
+            ]
+        return turn
+
+
+def call_entry(call: ToolCall) -> Turn:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def tool_entry(tool: Tool) -> Turn:
+    parameters = tool.input_schema or {"type": "object", "properties": {}}
+    function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _with_named_ids(turns: list[Turn]) -> list[Turn]:
+    calls = (call for turn in turns for call in turn.get("tool_calls", ()))
+    ids = {c["id"]: f"functions.{c['function']['name']}:{at}" for at, c in enumerate(calls)}
+    renamed = []
+    for turn in turns:
+        if "tool_calls" in turn:
+            turn = turn | {"tool_calls": [c | {"id": ids[c["id"]]} for c in turn["tool_calls"]]}
+        elif turn.get("tool_call_id") in ids:
+            turn = turn | {"tool_call_id": ids[turn["tool_call_id"]]}
+        renamed.append(turn)
+    return renamed

@@ -11,9 +11,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pharia_skill.build import collection, discovery
+from pharia_skill.build import BuildError, collection, discovery
 from pharia_skill.build.component import build_draft_runner
-from pharia_skill.build.errors import BuildError
 from pharia_skill.guest.handlers import NoHost
 
 from ..calls.call import Call, Interrupted
@@ -28,7 +27,7 @@ from ..calls.skill import (
 )
 from ..tasks import Once, Tasks, in_background
 from .adapters.local import DraftRunner
-from .host import Sandbox
+from .loader import Sandbox
 
 log = logging.getLogger(__name__)
 

@@ -2,6 +2,8 @@
 
 import re
 
+from pharia_skill.csi import SkillError
+
 from ..calls.skill import SkillAborted, SkillRaised
 from ..config.limits import Limits
 from .wasm_engine import WASM_STACK
@@ -11,6 +13,9 @@ MAX_TRACEBACK = 100_000
 _MAX_PARSED = 1_000_000
 
 _OUT_OF_MEMORY = re.compile(r"MemoryError|memory allocation of \d+ bytes failed|out of memory")
+_TYPE = re.compile(r"[A-Za-z_][\w.<>]{0,200}", re.ASCII)
+# As it ends the traceback of a component that was built for Pharia's interface.
+_SKILL_ERROR = f"{SkillError.__module__}.{SkillError.__name__}"
 _TRACEBACK = re.compile(r"^Traceback \(most recent call last\):\n(?:[ \t].*\n|\n)*", re.MULTILINE)
 _GROUP = re.compile(r"^  \+ Exception Group Traceback .*\n(?:  \|  .*\n)*  \| (.*)", re.MULTILINE)
 
@@ -34,12 +39,18 @@ def raised(
     message: str, traceback: str, memory: int, limits: Limits, of_input: bool = False
 ) -> SkillRaised | SkillAborted:
     """The error for an exception that the skill let through."""
-    traceback = traceback[-MAX_TRACEBACK:]
     kind = message.partition(":")[0]
+    # What a guest in another language reports is free text, with no type at its start.
+    is_type = "(most recent call last):" in traceback and _TYPE.fullmatch(kind)
+    traceback = traceback[-MAX_TRACEBACK:]
     # CPython raises SystemError when it has no room left even for the MemoryError's traceback.
     if kind == "MemoryError" or (kind == "SystemError" and _holds_most(memory, limits)):
         return out_of_memory(limits, traceback)
-    return SkillRaised(shortened(message), traceback, "input" if of_input else "skill")
+    error = SkillRaised(shortened(message), traceback, "input" if of_input else "skill")
+    # An objection to the input can quote only what the caller sent.
+    if not of_input and kind != _SKILL_ERROR:
+        error.summary = kind if is_type else "The skill failed"
+    return error
 
 
 def shortened(message: str) -> str:

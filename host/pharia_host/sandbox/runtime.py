@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ..admission import Capacity
 from ..config.limits import Limits
 from ..errors import Overloaded
 from .wasm_engine import new_engine
@@ -12,31 +13,36 @@ from .wasm_engine import new_engine
 TICK = 0.02
 """Seconds between the checks on a guest that computes without calling the host."""
 
+# They count as one party, so that the limit never stretches.
+_GUESTS = None, ""
+
 
 class MemoryBudget:
     """The memory of all guests together, and of the components that are being compiled."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(self, limits: Limits, capacity: Capacity) -> None:
+        self._limits, self._memory = limits, capacity.shares("total_skill_memory")
         self._lock = threading.Lock()
-        self.used = 0
+
+    @property
+    def used(self) -> int:
+        return self._memory.used
 
     def take(self, size: int) -> None:
         with self._lock:
-            if self.used + size > self._limits.total_skill_memory:
+            if not self._memory.try_take(_GUESTS, size):
                 limit = self._limits.describe("total_skill_memory")
                 raise Overloaded(f"The running skills together need more memory than {limit}.")
-            self.used += size
 
     def give_back(self, size: int) -> None:
         with self._lock:
-            self.used -= size
+            self._memory.add(_GUESTS, -size)
 
     @contextmanager
     def counting(self, size: int) -> Iterator[None]:
         """For what is bounded in another way, and so is never refused."""
         with self._lock:
-            self.used += size
+            self._memory.add(_GUESTS, size)
         try:
             yield
         finally:
@@ -44,10 +50,10 @@ class MemoryBudget:
 
 
 class Runtime:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, capacity: Capacity | None = None) -> None:
         self.limits = limits
         self.engine = new_engine()
-        self.budget = MemoryBudget(limits)
+        self.budget = MemoryBudget(limits, capacity or Capacity(limits))
         self.closed = False
         self._running = 0
         self._lock = threading.Lock()

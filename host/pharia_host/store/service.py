@@ -1,27 +1,33 @@
-"""The store as the CSI uses it."""
+"""The key-value store as the CSI uses it."""
 
 import asyncio
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
 
-from pydantic_core import from_json
-
+from pharia_skill.csi.numerals import loads
 from pharia_skill.csi.store import StoreRequest, StoreResult, version_of
 from pharia_skill.csi.wire import dumps
 
+from ..calls.call import Call
+from ..calls.operation import HostOperation, needs_no_grant
 from ..config.settings import Settings
 from ..errors import InvalidRequest, TooLarge
+from . import approvals
 from .tables import StoreTables
-from .turns import Turns
 
-LONGEST_KEY = 1024
+_LONGEST_KEY = 1024
 _THREADS = 4
+# How long an update holds up the next of its key. Its skill may be slow, or may have ended.
+LEASE_SECONDS = 1.0
 
 
 class KeyValueStore:
     def __init__(self, settings: Settings) -> None:
         self._limits = settings.limits
         self._tables = StoreTables(settings)
-        self._turns = Turns()
+        self._leases = _Leases()
         # Apart, so that a read never queues behind writes that wait for the disk.
         self._readers = ThreadPoolExecutor(_THREADS, "store-read")
         self._writers = ThreadPoolExecutor(_THREADS, "store-write")
@@ -45,22 +51,22 @@ class KeyValueStore:
                 return StoreResult()
             return await self._write(namespace, request, request.version)
         finally:
-            self._turns.finish((namespace, request.key), request.version)
+            self._leases.finish((namespace, request.key), request.version)
 
     async def _begin(self, namespace: str, key: str) -> StoreResult:
-        await self._turns.wait((namespace, key))
+        await self._leases.acquire((namespace, key))
         try:
             read = await self._read(namespace, key)
         except BaseException:
-            self._turns.pass_on((namespace, key))
+            self._leases.release((namespace, key))
             raise
-        self._turns.hold((namespace, key), read.version)
+        self._leases.hold((namespace, key), read.version)
         return read
 
     async def _read(self, namespace: str, key: str) -> StoreResult:
         loop = asyncio.get_running_loop()
         text = await loop.run_in_executor(self._readers, self._tables.read, namespace, key)
-        return StoreResult(None if text is None else from_json(text), version_of(text))
+        return StoreResult(None if text is None else loads(text), version_of(text))
 
     async def _write(
         self, namespace: str, request: StoreRequest, version: str | None
@@ -79,10 +85,84 @@ class KeyValueStore:
 def _check_name(name: str, what: str) -> None:
     try:
         # PostgreSQL's text cannot hold NUL.
-        valid = 0 < len(name.encode()) <= LONGEST_KEY and "\0" not in name
+        valid = 0 < len(name.encode()) <= _LONGEST_KEY and "\0" not in name
     except UnicodeError:
         valid = False
     if not valid:
         raise InvalidRequest(
-            f"A {what} in the store is 1 to {LONGEST_KEY:,} bytes of UTF-8 text, without NUL."
+            f"A {what} in the store is 1 to {_LONGEST_KEY:,} bytes of UTF-8 text, without NUL."
         )
+
+
+@dataclass
+class _Queue:
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    length: int = 0
+    version: str | None = None
+    """What the update at its head has read."""
+    timer: asyncio.TimerHandle | None = None
+
+
+class _Leases:
+    """Lines up this process's updates of one key.
+
+    Only the database's check of the version makes an update atomic. But of N updates that read at
+    once, all but one would fail that check and start again, which is N² work in all.
+    """
+
+    def __init__(self) -> None:
+        self._queues: dict[Hashable, _Queue] = {}
+
+    async def acquire(self, key: Hashable) -> None:
+        """Follow it with `hold` or `release`."""
+        queue = self._queues.setdefault(key, _Queue())
+        queue.length += 1
+        try:
+            await queue.lock.acquire()
+        except asyncio.CancelledError:
+            self._leave(key)
+            raise
+
+    def hold(self, key: Hashable, version: str) -> None:
+        queue = self._queues[key]
+        queue.version = version
+        queue.timer = asyncio.get_running_loop().call_later(LEASE_SECONDS, self.release, key)
+
+    def finish(self, key: Hashable, version: str) -> None:
+        """An update that outlasted its lease must not end that of a later one."""
+        if key in self._queues and self._queues[key].version == version:
+            self.release(key)
+
+    def release(self, key: Hashable) -> None:
+        queue = self._queues[key]
+        if queue.timer:
+            queue.timer.cancel()
+        queue.version = queue.timer = None
+        queue.lock.release()
+        self._leave(key)
+
+    def _leave(self, key: Hashable) -> None:
+        self._queues[key].length -= 1
+        if not self._queues[key].length:
+            del self._queues[key]
+
+
+async def _answer(store: KeyValueStore, call: Call, request: StoreRequest) -> StoreResult:
+    ask = partial(store.answer, call.namespace)
+    if approvals.is_ledger_key(request.key):
+        return await approvals.answer(ask, call, request)
+    return await ask(request)
+
+
+OPERATIONS: list[HostOperation[KeyValueStore]] = [
+    HostOperation(
+        "store",
+        _answer,
+        "tools",
+        needs_no_grant,
+        in_turn=True,
+        result_size=lambda result: len(dumps(result.value)),
+        acts=lambda request: request.action in ("set", "commit"),
+        admin_only=True,
+    )
+]

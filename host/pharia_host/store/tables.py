@@ -1,16 +1,21 @@
 """The store's tables and statements, which are the same in SQLite and in PostgreSQL."""
 
 import functools
-from contextlib import AbstractContextManager
-from typing import Protocol
+import sqlite3
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
 
 from pharia_skill.csi.store import version_of
 
 from ..config.limits import Limits
 from ..config.settings import Settings
-from ..databases.sqlite import SqliteFile
-from ..databases.transaction import Transaction, first
-from ..errors import Conflict, TooLarge, Unavailable
+from ..databases import Database, Transaction, first
+from ..databases.backups import Backups
+from ..databases.sqlite import SqliteFile, new_stamp
+from ..errors import Conflict, NotFound, TooLarge, Unavailable
+from . import approvals
 
 FORMAT = 1
 ENTRY_OVERHEAD = 64
@@ -34,12 +39,8 @@ _SQLITE_NOW = "((julianday('now') - 2440587.5) * 86400)"
 _POSTGRES_NOW = "extract(epoch FROM clock_timestamp())::float8"
 _ENTRY = "FROM pharia_store WHERE namespace = ? AND key = ?"
 _EXPIRED = "FROM pharia_store WHERE namespace = ? AND expires <= ?"
-
-
-class Database(Protocol):
-    def transaction(self, *, write: bool = False) -> AbstractContextManager[Transaction]: ...
-
-    def close(self) -> None: ...
+_ENTRIES_AT_ONCE = 50
+_BACKUPS = Backups("the store", "pharia_store_format", "pharia-host store backup")
 
 
 class StoreTables:
@@ -92,6 +93,34 @@ class StoreTables:
             _count(db, namespace, size - old_size)
         return True
 
+    def back_up(self, file: Path) -> int:
+        """Write all namespaces as they are at one moment. Gives the number of entries."""
+        with (
+            _BACKUPS.writing(file) as staged,
+            closing(sqlite3.connect(staged)) as copy,
+            copy,
+            self._database.transaction() as db,
+        ):
+            _create(copy)
+            new_stamp(copy)
+            if not first(db.execute("SELECT 1 FROM pharia_store_usage LIMIT 1")):
+                raise NotFound(
+                    "This store was never written to. Give the host's --data-dir or --config."
+                )
+            return _copy(db, copy)
+
+    def restore(self, file: Path) -> int:
+        """The backup takes the place of all but the approvals, in one transaction."""
+        with _BACKUPS.reading(file) as backup:
+            _require_format(backup, str(file))
+            with self._database.transaction(write=True) as db:
+                if self._now == _POSTGRES_NOW:
+                    db.execute("LOCK TABLE pharia_store_usage IN EXCLUSIVE MODE")
+                # An approval that became pending again would let its call run twice.
+                sql = "DELETE FROM pharia_store WHERE substr(key, 1, ?) <> ?"
+                db.execute(sql, (len(approvals.PREFIX), approvals.PREFIX))
+                return _copy(backup, db)
+
     def _begin_write(self, db: Transaction, namespace: str) -> tuple[float, int]:
         """Take the namespace's lock and drop what has expired. Gives the time and the size used."""
         db.execute(
@@ -106,6 +135,23 @@ class StoreTables:
             db.execute(f"DELETE {_EXPIRED}", (namespace, now))
             _count(db, namespace, -freed)
         return now, used - (freed or 0)
+
+
+def _copy(source: Transaction, target: Transaction) -> int:
+    sql = """SELECT namespace, key, size, expires, value FROM pharia_store
+        WHERE (namespace, key) > (?, ?) ORDER BY namespace, key LIMIT ?"""
+    after: Iterable[Any] = ("", "")
+    count = 0
+    while rows := list(source.execute(sql, (*after, _ENTRIES_AT_ONCE))):
+        insert = "INSERT INTO pharia_store VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+        target.executemany(insert, rows)
+        after, count = rows[-1][:2], count + len(rows)
+    target.execute("DELETE FROM pharia_store_usage")
+    target.execute(
+        """INSERT INTO pharia_store_usage
+        SELECT namespace, sum(size) FROM pharia_store GROUP BY namespace"""
+    )
+    return count
 
 
 def _count(db: Transaction, namespace: str, change: int) -> None:

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from anyio.from_thread import start_blocking_portal
 
 from ..app import open_local_services
+from ..calls.access import Grants
 from ..calls.call import Call
-from ..calls.grants import Grants
 from ..config.settings import Settings
-from ..csi.bridge import BlockingCsi
-from ..csi.host import HostCsi
-from ..csi.services import Services
+from ..csi.host import BlockingCsi, HostCsi
+from ..csi.operations import Services
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,8 @@ from pharia_skill.csi.chunking import Chunk
 from ..caller import Caller
 from ..errors import InvalidRequest
 from ..workers.pool import Workers
-from .surrogates import check_text
-from .tokenizer import load_tokenizer
+from .tokenizer import CUT_SLACK, PIECE_LENGTH, check_text, load_tokenizer
 
-# Cutting a text can change the tokens next to the cut, but not this many.
-_CUT_SLACK = 32
 # So many characters take a few hundredths of a second, and need no worker.
 _SHORT = 16_000
 
@@ -34,6 +31,8 @@ class Chunker:
 
     def __init__(self, folder: Path, workers: Workers) -> None:
         self.tokenizer = load_tokenizer(folder)
+        added = self.tokenizer.get_added_tokens_decoder().values()
+        self.special_tokens = frozenset(token.content for token in added if token.special)
         self._folder, self._workers = folder, workers
 
     async def chunk(self, text: str, max_tokens: int, overlap: int, caller: Caller) -> list[Chunk]:
@@ -89,13 +88,22 @@ def chunk(text: str, tokenizer: Tokenizer, max_tokens: int, overlap: int = 0) ->
     def count(piece: str) -> int:
         # The splitter asks again for each chunk whether the rest of the paragraph fits. A prefix
         # that is too long already says no, which keeps text without line breaks linear.
-        length = 8 * (capacity + _CUT_SLACK)
+        length = 8 * (capacity + CUT_SLACK)
         while True:
-            # The batch form, because it releases the GIL.
-            (encoded,) = tokenizer.encode_batch_fast([piece[:length]], add_special_tokens=False)
-            if length >= len(piece) or len(encoded) > capacity + _CUT_SLACK:
-                return len(encoded)
+            tokens = _count(tokenizer, piece[:length])
+            if length >= len(piece) or tokens > capacity + CUT_SLACK:
+                return tokens
             length *= 4
 
     splitter = TextSplitter.from_callback(count, capacity, min(overlap, capacity - 1))
     return [Chunk(piece, offset) for offset, piece in splitter.chunk_indices(text)]
+
+
+def _count(tokenizer: Tokenizer, text: str) -> int:
+    """A huge text is counted in pieces, which may find a token too many at each cut."""
+    size = 4 * PIECE_LENGTH
+    # The batch form, because it releases the GIL.
+    return sum(
+        len(tokenizer.encode_batch_fast([text[start : start + size]], add_special_tokens=False)[0])
+        for start in range(0, len(text), size)
+    )

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from pharia_skill.csi.language import Language, SelectLanguageRequest
 
 from ..caller import Caller
+from ..calls.operation import HostOperation, needs_no_grant
 from ..workers.pool import Workers
 
 if TYPE_CHECKING:
@@ -57,3 +58,14 @@ def _sample(text: str) -> str:
         return text
     step, length = len(text) // _SAMPLE_PIECES, _SAMPLE_CHARACTERS // _SAMPLE_PIECES
     return " ".join(text[start : start + length] for start in range(0, len(text), step))
+
+
+OPERATIONS: list[HostOperation[Workers]] = [
+    HostOperation(
+        "select_language",
+        lambda workers, call, r: select_language(r, workers, call.caller),
+        "models",
+        needs_no_grant,
+        in_turn=True,
+    )
+]

@@ -5,15 +5,21 @@ import re
 import secrets
 from collections.abc import Collection
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from ..constraints.rules import prefix_tree
-from ..errors import Unavailable
-from .surrogates import check_text
+from ..constraints.lark import prefix_tree
+from ..errors import InvalidRequest, Unavailable
 
+# Tokenizing takes about a hundred bytes of memory for each character.
+PIECE_LENGTH = 1 << 16
+# Cutting a text can change the tokens next to the cut, but not this many.
+CUT_SLACK = 32
+# Only endless blanks or rules come near it.
+_MOST_CHARACTERS_PER_TOKEN = 32
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -70,13 +76,16 @@ class Tokenizer:
         return ids[next(at for at, id in enumerate(ids, 1) if b"\n" in self.token_bytes(id)) :]
 
     def overflows(self, text: str, limit: int) -> bool:
-        """Whether a huge text plainly has more than `limit` tokens, judged by a part of it."""
-        size = max(8 * limit, 1 << 18)
-        while size < len(text):
-            if len(_ids(self.raw, text[:size], False)) > limit + 64:
-                return True
-            size *= 2
-        return False
+        """Whether a text plainly has more than `limit` tokens. It never tokenizes much at once."""
+        text = text.replace(self._quote, "")
+        # An ordinary prompt is not worth tokenizing twice.
+        if len(text) <= max(PIECE_LENGTH, 4 * limit):
+            return False
+        if len(text) > PIECE_LENGTH + _MOST_CHARACTERS_PER_TOKEN * limit:
+            return True
+        starts = range(0, len(text), PIECE_LENGTH)
+        counts = (len(_ids(self.raw, text[at : at + PIECE_LENGTH], False)) for at in starts)
+        return any(total > limit for total in accumulate(count - CUT_SLACK for count in counts))
 
     def quote(self, text: str, keep: Collection[str] = ()) -> str:
         """Flag the markers in `text`, so that they stay text in any prompt made from it."""
@@ -206,3 +215,14 @@ def byte_alphabet() -> dict[str, bytes]:
     hidden = [byte for byte in range(0x100) if byte not in visible]
     letters = {byte: byte for byte in visible} | dict(enumerate(hidden, 0x100))
     return {chr(letter): bytes([byte]) for letter, byte in letters.items()}
+
+
+def check_text(where: str, text: str) -> None:
+    """Refuse a lone surrogate, which has no UTF-8. `where` names the text in the error."""
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(
+            f"{where} holds half of a surrogate pair (U+{ord(text[error.start]):04X}) at character "
+            f"{error.start}, which is not text. It may have been cut in the middle of an emoji."
+        ) from None

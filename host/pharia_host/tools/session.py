@@ -1,25 +1,37 @@
-"""One connection to an MCP server, from its handshake to its end."""
+"""One connection to an MCP server, over Streamable HTTP or a child's standard streams."""
 
 import asyncio
 import contextvars
 import json
-from collections.abc import AsyncIterator, Callable
+import os
+import shutil
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import anyio
 import httpx2
 from mcp import Client, types
+from mcp.client.stdio import StdioServerParameters, stdio_client
+from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+from pydantic import SecretStr
 
 from pharia_skill.csi.inference.tool import InvokeRequest, Tool, ToolError, ToolOutput, ToolResult
+from pharia_skill.http_clients import async_client, explain
 
-from ..config.tools import McpServer
-from .failure import ServerFailed, SessionExpired
-from .transports import Unreachable, over_http, over_stdio
+from ..config.credentials import Redactor, expand
+from ..config.namespaces import McpServer
+from ..telemetry import quieten_clients
+from . import ServerFailed, SessionExpired
 
 _SUBSCRIBE_SECONDS, _RESUBSCRIBE_SECONDS = 1, 5
+_WATCHDOG = Path(__file__).with_name("watchdog.py")
+_LARGEST_EVENT = 50 << 20
+_Streams = tuple[Any, Any]
 
 
 class McpSession:
@@ -28,6 +40,8 @@ class McpSession:
     def __init__(self, server: McpServer, on_tools_changed: Callable[[], None]) -> None:
         self.retired = False
         self._server = server
+        named = {name: v.get_secret_value() for name, v in (server.headers | server.env).items()}
+        self._redact = Redactor.of(server.url or "", named, server.args).text
         self._on_tools_changed = on_tools_changed
         self._users = 0
         self._client: Client | None = None
@@ -44,7 +58,10 @@ class McpSession:
         async with self._use() as client:
             while True:
                 page = await client.list_tools(cursor=cursor)
-                tools += [Tool(t.name, t.description or "", t.input_schema) for t in page.tools]
+                for tool in page.tools:
+                    # A parameter's default may be the server's own key.
+                    schema = json.loads(self._redact(json.dumps(tool.input_schema)))
+                    tools.append(Tool(tool.name, self._redact(tool.description or ""), schema))
                 if not (cursor := page.next_cursor):
                     return tools
 
@@ -58,10 +75,11 @@ class McpSession:
                 # Some servers report a session that they have forgotten as an ordinary error.
                 if self._server.url and error.code != types.INVALID_PARAMS:
                     self.retire()
-                return ToolError(error.message)
+                return ToolError(self._redact(error.message))
         texts = [_text(block) for block in result.content]
         if not texts and result.structured_content is not None:
             texts = [json.dumps(result.structured_content, ensure_ascii=False)]
+        texts = list(map(self._redact, texts))
         if result.is_error:
             return ToolError("\n\n".join(texts) or f"The tool '{request.name}' failed.")
         return ToolOutput(texts)
@@ -98,9 +116,9 @@ class McpSession:
     async def _hold(self) -> None:
         server = self._server
         if server.url:
-            transport = over_http(server, server.url)
+            transport = _over_http(server, server.url)
         else:
-            transport = over_stdio(server, server.command or "", on_exit=self.retire)
+            transport = _over_stdio(server, server.command or "", on_exit=self.retire)
         client = Client(
             transport, message_handler=self._notice, cache=None, validate_tool_results=False
         )
@@ -146,20 +164,18 @@ class McpSession:
         match error:
             case BaseExceptionGroup():
                 return self._cause(error.exceptions[0])
-            case ServerFailed() | Unreachable():
+            case ServerFailed() | _Unreachable():
                 return str(error)
             case TimeoutError() | httpx2.TimeoutException():
                 return f"it did not answer within {self._server.timeout:g} s (its `timeout`)"
-            case httpx2.ConnectError() if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                return "its TLS certificate is not trusted"
-            case httpx2.ConnectError():
-                return "it cannot be reached"
+            case httpx2.ConnectError() | httpx2.ProxyError():
+                return f"it cannot be reached: {explain(error)}"
             case ConnectionClosedError(__cause__=BaseException() as cause):
                 return self._cause(cause)
             case ConnectionClosedError() | httpx2.TransportError():
                 return "the connection was lost" if self._server.url else "its process ended"
             case MCPError():
-                return f"it answered '{error.message}'"
+                return f"it answered '{self._redact(error.message)}'"
         return f"the exchange failed with {type(error).__name__}"
 
 
@@ -180,3 +196,94 @@ def _text(block: types.ContentBlock) -> str:
         case types.ResourceLink():
             return str(block.uri)
     return f"[{block.type} left out: only text is passed on]"
+
+
+quieten_clients()
+
+
+class _Unreachable(httpx2.RequestError):
+    """A cause in our own words, so it holds no secret. The MCP client passes this kind on."""
+
+
+@asynccontextmanager
+async def _over_http(server: McpServer, url: str) -> AsyncIterator[_Streams]:
+    headers = {name: value.strip() for name, value in _expanded(server.headers).items()}
+    for name, value in headers.items():
+        if not (value.isascii() and value.isprintable()):
+            raise _Unreachable(f"its header {name} holds a character that HTTP does not allow")
+    home = _place(httpx2.URL(url))
+
+    async def check(response: httpx2.Response) -> None:
+        if response.status_code in (401, 403):
+            raise _Unreachable(f"it answered HTTP {response.status_code}; check its `headers`")
+        # The operator allowed this address and gave these headers for it, and for no other.
+        if response.has_redirect_location:
+            target = response.url.join(response.headers["location"])
+            if _place(target) != home:
+                raise _Unreachable("it redirects to another address, which is not followed")
+
+    async with (
+        async_client(
+            headers=headers,
+            timeout=httpx2.Timeout(server.timeout, read=None),
+            event_hooks={"response": [check]},
+        ) as http,
+        streamable_http_client(
+            url,
+            http_client=http,
+            max_sse_event_size=_LARGEST_EVENT,
+            keep_open_on_network_error=True,
+        ) as streams,
+    ):
+        yield streams
+
+
+@asynccontextmanager
+async def _over_stdio(
+    server: McpServer, command: str, on_exit: Callable[[], None]
+) -> AsyncIterator[_Streams]:
+    env = _expanded(server.env)
+    if server.cwd and not server.cwd.is_dir():
+        raise _Unreachable("its `cwd` is not a folder")
+    wanted = str((server.cwd or Path()).absolute() / command) if "/" in command else command
+    program = shutil.which(wanted, path=env.get("PATH"))
+    if program is None:
+        raise _Unreachable(
+            "its `command` is not a program on this machine (arguments go in `args`)"
+        )
+    parameters = StdioServerParameters(
+        command=sys.executable,
+        args=["-I", "-S", str(_WATCHDOG), str(os.getpid()), program, *server.args],
+        env=env,
+        cwd=server.cwd,
+    )
+    sender, receiver = anyio.create_memory_object_stream[Any]()
+
+    async def relay(output: Any) -> None:
+        # The client would notice an exit only by failing the next call.
+        with sender, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+            async for message in output:
+                await sender.send(message)
+        on_exit()
+
+    with sender, receiver:
+        async with (
+            stdio_client(parameters, errlog=sys.__stderr__ or sys.stderr) as (output, writer),
+            anyio.create_task_group() as tasks,
+        ):
+            tasks.start_soon(relay, output)
+            yield receiver, writer
+            tasks.cancel_scope.cancel()
+
+
+def _place(url: httpx2.URL) -> tuple[object, ...]:
+    """An address, apart from the closing slash that many servers redirect to."""
+    return url.scheme, url.host, url.port, url.path.rstrip("/")
+
+
+def _expanded(values: Mapping[str, SecretStr]) -> dict[str, str]:
+    try:
+        return {name: expand(value.get_secret_value()) for name, value in values.items()}
+    except KeyError as error:
+        name = error.args[0]
+        raise _Unreachable(f"it needs the environment variable {name}, which is not set") from None

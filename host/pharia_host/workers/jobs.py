@@ -13,7 +13,7 @@ class Failed(Exception):
     """The input broke a library. What the library says of that is of no use to a caller."""
 
 
-def settle_in() -> None:
+def initialize() -> None:
     # Ctrl-C and a service manager signal all processes. It is for the host to drain them.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -24,8 +24,15 @@ def load(module: str) -> None:
     importlib.import_module(module)
 
 
-def perform(job: bytes) -> bytes:
-    function, arguments = pickle.loads(job)
+def pack(function: object, arguments: tuple[object, ...]) -> list[bytes]:
+    """A pickle, and then the arguments that are bytes, so that a waiting job copies no file."""
+    apart = [argument for argument in arguments if type(argument) is bytes]
+    marked = [pickle.PickleBuffer(a) if type(a) is bytes else a for a in arguments]
+    return [pickle.dumps((function, marked), 5, buffer_callback=lambda _: False), *apart]
+
+
+def perform(job: list[bytes]) -> bytes:
+    function, arguments = pickle.loads(job[0], buffers=job[1:])
     try:
         return _packed(function(*arguments))
     except BaseException as error:

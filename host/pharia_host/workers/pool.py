@@ -1,24 +1,42 @@
 """Runs a function in another process, within a budget of time and memory."""
 
 import asyncio
+import os
 import pickle
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Literal, TypeVar, TypeVarTuple, cast
+from typing import Any, Literal, TypeVar, TypeVarTuple, cast
 
+import psutil
+
+from pharia_skill.children import Guard
+
+from ..admission import FairQueue, Shares
 from ..caller import Caller
 from ..config.limits import MIB, Limits
 from ..errors import InvalidRequest, ShuttingDown
 from . import jobs
-from .turns import WorkerTurns
-from .worker import Worker
 
+_ENVIRONMENT = {
+    # The pool decides when a worker holds too much.
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",
+    # Or glibc keeps the memory of a large file or image after it was freed.
+    "MALLOC_MMAP_THRESHOLD_": str(4 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(8 << 20),
+    # One core for each worker, and no memory for threads on the others.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "RAYON_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+_starting = threading.Lock()
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 TimeLimit = Literal["worker_time", "constraint_time"]
-
 # A job is brief while it stays below all of these.
 _BRIEF_INPUT = 256 << 10
 _BRIEF_SECONDS = 0.5
@@ -38,14 +56,98 @@ class _Again(Exception):
     """The job was stopped for no fault of its own."""
 
 
+@dataclass(frozen=True)
+class _Usage:
+    seconds: float = 0
+    memory: int = 0
+
+
+class _Worker:
+    """One process, with an executor to itself, so that killing it harms no other job.
+
+    Its methods raise `BrokenExecutor` once the process has ended.
+    """
+
+    def __init__(self) -> None:
+        self._modules: set[str] = set()
+        self._started = asyncio.get_running_loop().run_in_executor(None, self._start)
+
+    async def load(self, module: str) -> None:
+        """Wait until a job from `module` can begin, so that its budget pays for no import."""
+        await asyncio.shield(self._started)
+        if module not in self._modules:
+            await self._submit(jobs.load, module)
+            self._modules.add(module)
+
+    def perform(self, job: list[bytes]) -> asyncio.Future[bytes]:
+        return self._submit(jobs.perform, job)
+
+    def usage(self) -> _Usage:
+        """The CPU time of its whole life, and the memory that it holds now."""
+        with suppress(psutil.Error), self._process.oneshot():
+            times = self._process.cpu_times()
+            return _Usage(times.user + times.system, self._process.memory_info().rss)
+        return _Usage()
+
+    def kill(self) -> None:
+        if self._started.done() and not self._started.exception():
+            with suppress(psutil.Error):
+                self._process.kill()
+
+    async def close(self) -> None:
+        await asyncio.wait([self._started])
+        if not self._started.exception():
+            self.kill()
+            await asyncio.to_thread(self._clean_up)
+
+    def _submit(self, function: Callable[[Any], Any], argument: object) -> asyncio.Future[Any]:
+        try:
+            return asyncio.wrap_future(self._executor.submit(function, argument))
+        except RuntimeError as error:
+            raise BrokenExecutor from error
+
+    def _start(self) -> None:
+        # Unlike `multiprocessing`, loky does not run the program's main module again, which
+        # neither a Ray worker nor a script that embeds the host could bear.
+        from loky import ProcessPoolExecutor
+
+        with _starting, _safe_path():
+            executor = ProcessPoolExecutor(1, initializer=jobs.initialize, env=_ENVIRONMENT)
+            executor.submit(int)
+        (pid,) = executor._processes
+        self._executor, self._guard, self._process = executor, Guard(pid), psutil.Process(pid)
+        # loky keeps the worker's ends of both pipes open. It would then wait for ever for a worker
+        # that was killed in the middle of a message.
+        executor._call_queue._reader.close()
+        executor._result_queue._writer.close()
+
+    def _clean_up(self) -> None:
+        self._guard.close()
+        self._executor.shutdown(kill_workers=True)
+
+
+@contextmanager
+def _safe_path() -> Iterator[None]:
+    """loky's processes must not import from the current folder, which may hold skills."""
+    if "PYTHONSAFEPATH" in os.environ:
+        yield
+        return
+    os.environ["PYTHONSAFEPATH"] = "1"
+    try:
+        yield
+    finally:
+        del os.environ["PYTHONSAFEPATH"]
+
+
 @dataclass
-class _Job:
+class Job:
     what: str
     module: str
-    payload: bytes
+    payload: list[bytes]
     time_limit: TimeLimit
-    lane: WorkerTurns
-    """The one in which it has a place, or needs one."""
+    caller: Caller
+    brief: bool
+    """Whether it has, or needs, the place that is kept for brief jobs."""
 
 
 class Workers:
@@ -59,9 +161,10 @@ class Workers:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._brief, self._long = WorkerTurns(1), WorkerTurns(limits.workers)
-        self._all: set[Worker] = set()
-        self._idle: list[Worker] = []
+        self._brief = FairQueue(Shares(1, stretches=False))
+        self._long = FairQueue(Shares(limits.workers, stretches=False))
+        self._all: set[_Worker] = set()
+        self._idle: list[_Worker] = []
         self._leaving: set[asyncio.Task[None]] = set()
         self._closed = False
 
@@ -85,10 +188,10 @@ class Workers:
         process, since it may be started again. It may cache. Its arguments and result are pickled,
         so pass bytes or text rather than many small objects.
         """
-        payload = pickle.dumps((function, arguments), pickle.HIGHEST_PROTOCOL)
-        lane = self._brief if brief or len(payload) < _BRIEF_INPUT else self._long
-        job = _Job(what, getattr(function, "__module__", "builtins"), payload, time_limit, lane)
-        result = await self._complete(job, caller)
+        payload = jobs.pack(function, arguments)
+        module = getattr(function, "__module__", "builtins")
+        brief = brief or sum(map(len, payload)) < _BRIEF_INPUT
+        result = await self.perform(Job(what, module, payload, time_limit, caller, brief))
         if len(result) < _BRIEF_INPUT:
             return cast(Result, pickle.loads(result))
         return cast(Result, await asyncio.to_thread(jobs.unpack, result))
@@ -100,14 +203,15 @@ class Workers:
         if self._leaving:
             await asyncio.wait(self._leaving)
 
-    async def _complete(self, job: _Job, caller: Caller) -> bytes:
+    async def perform(self, job: Job) -> bytes:
+        """`run`, from the pickled job to the pickled result."""
         crashes, fresh = 0, False
         while crashes < 2:
-            await job.lane.take(caller)
+            await self._lane(job).take(job.caller)
             try:
                 return await self._attempt(job, fresh)
             except _Again:
-                fresh = job.lane is self._long
+                fresh = not job.brief
             except BrokenExecutor:
                 # The first may have another cause, such as a worker that was killed while idle.
                 crashes, fresh = crashes + 1, True
@@ -115,16 +219,19 @@ class Workers:
             except jobs.Failed:
                 break
             finally:
-                job.lane.give_back()
-            job.lane = self._long
+                self._lane(job).give_back(job.caller)
+            job.brief = False
         self._check_open()
         raise InvalidRequest(f"{job.what} failed, as the input is too complex or is damaged.")
 
-    async def _attempt(self, job: _Job, fresh: bool) -> bytes:
+    def _lane(self, job: Job) -> FairQueue:
+        return self._brief if job.brief else self._long
+
+    async def _attempt(self, job: Job, fresh: bool) -> bytes:
         self._check_open()
         if fresh and self._idle:
             self._retire(self._idle.pop(0))
-        worker = self._idle.pop() if self._idle and not fresh else Worker()
+        worker = self._idle.pop() if self._idle and not fresh else _Worker()
         self._all.add(worker)
         outcome, usable = None, False
         try:
@@ -149,7 +256,7 @@ class Workers:
                 self._retire(worker)
 
     async def _watch(
-        self, job: _Job, worker: Worker, outcome: asyncio.Future[bytes], fresh: bool
+        self, job: Job, worker: _Worker, outcome: asyncio.Future[bytes], fresh: bool
     ) -> None:
         limits, before = self._limits, worker.usage()
         allowed = getattr(limits, job.time_limit)
@@ -159,11 +266,11 @@ class Workers:
             seconds, growth = now.seconds - before.seconds, now.memory - before.memory
             if seconds > allowed or time.monotonic() > deadline:
                 raise OverBudget(f"{job.what} takes longer than {limits.describe(job.time_limit)}.")
-            if job.lane is self._brief and (seconds > _BRIEF_SECONDS or growth > _BRIEF_GROWTH):
-                if not self._long.try_take():
+            if job.brief and (seconds > _BRIEF_SECONDS or growth > _BRIEF_GROWTH):
+                if not self._long.try_take(job.caller):
                     raise _Again
-                job.lane.give_back()
-                job.lane = self._long
+                self._brief.give_back(job.caller)
+                job.brief = False
             if now.memory > limits.worker_memory:
                 if before.memory > _EMPTY_WORKER and not fresh:
                     raise _Again
@@ -171,7 +278,7 @@ class Workers:
                     f"{job.what} takes more memory than {limits.describe('worker_memory')}."
                 )
 
-    def _retire(self, worker: Worker) -> None:
+    def _retire(self, worker: _Worker) -> None:
         if worker in self._all:
             self._all.remove(worker)
             worker.kill()

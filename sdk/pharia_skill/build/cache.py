@@ -2,13 +2,12 @@
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ..disk import PARTIAL, locked, prune
-from .errors import BuildError
+from ..disk import locked, prune, scratch_folder
+from . import BuildError
 
 CHECKSUM = ".checksum"
 """The file in an entry that holds the digest of all its others."""
@@ -45,14 +44,14 @@ def cached(folder: Path, key: str, fill: Callable[[Path], None], keep: int) -> P
 
 
 def _make(entry: Path, fill: Callable[[Path], None]) -> None:
-    with tempfile.TemporaryDirectory(PARTIAL, ".", dir=entry.parent) as scratch:
-        staged = Path(scratch) / entry.name
+    with scratch_folder(entry.parent) as scratch:
+        staged = scratch / entry.name
         staged.mkdir()
         fill(staged)
         (staged / CHECKSUM).write_bytes(_checksum(staged))
         if not _intact(entry):
             with suppress(FileNotFoundError):
-                entry.rename(Path(scratch) / ".damaged")
+                entry.rename(scratch / ".damaged")
             staged.rename(entry)
 
 

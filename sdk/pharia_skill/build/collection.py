@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..guest.bundle import PACKAGES_FOLDER, SKILL_FOLDER, Bundle, Packed
-from . import installed
+from . import BuildError, installed
 from .cache import digest
 from .discovery import SkillSource, environment_bases, is_package, module_file, walk
-from .errors import BuildError
-from .extras import with_extras
+from .installed import with_extras
 from .libraries import PROVIDED
 from .parsing import Import, outline
 

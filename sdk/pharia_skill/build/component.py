@@ -13,10 +13,9 @@ from typing import Any, Literal
 
 from ..children import run_guarded
 from ..disk import cache_dir
-from . import libraries
+from . import BuildError, libraries
 from .cache import cached, digest
 from .collection import Sources
-from .errors import BuildError
 
 Target = Literal["local", "pharia"]
 Progress = Callable[[str], None]

@@ -11,7 +11,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 from ..definition import Kind
-from .errors import BuildError
+from . import BuildError
 from .parsing import outline
 
 _NEVER_ENTERED = {"__pycache__", "node_modules", "test", "tests", "wasi_deps"}

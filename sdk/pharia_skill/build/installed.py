@@ -1,6 +1,7 @@
 """Installed packages, by their records: which files are theirs, and which others they need."""
 
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from importlib.metadata import PathDistribution
@@ -8,7 +9,9 @@ from pathlib import Path, PurePath
 
 from packaging.requirements import InvalidRequirement, Requirement
 
+from .discovery import module_file
 from .libraries import PROVIDED
+from .parsing import Import, outline
 
 NATIVE_SUFFIXES = (".so", ".pyd", ".dylib", ".dll")
 
@@ -22,6 +25,8 @@ _GUEST = {
     "platform_system": "wasi",
     "platform_machine": "wasm32",
 }
+# What a library imports only on some paths must not swell every skill that uses the library.
+_LARGEST_IF_UNSURE = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ def has_records(base: Path) -> bool:
     return base.name in ("site-packages", "dist-packages")
 
 
-def packages(wanted: set[tuple[Path, str]]) -> Iterator[InstalledPackage]:
+def _required(wanted: set[tuple[Path, str]]) -> Iterator[InstalledPackage]:
     """The owners of these paths, each relative to its base, and all that they require."""
     pending: list[tuple[Path, str]] = []
     for base, path in sorted(wanted):
@@ -118,3 +123,59 @@ def _package(name: str, base: Path, paths: Iterable[PurePath]) -> InstalledPacka
         and (base / file).is_file()
     }
     return InstalledPackage(name, kept, native)
+
+
+def with_extras(wanted: set[tuple[Path, str]]) -> list[InstalledPackage]:
+    """The owners of these paths, all that they require, and the optional packages they import.
+
+    No record says which extras were installed, or which of them a skill needs. So each library's
+    own imports are followed from the modules that the skill uses.
+    """
+    return list(_LibraryImports(wanted).packages.values())
+
+
+class _LibraryImports:
+    def __init__(self, wanted: set[tuple[Path, str]]) -> None:
+        self.packages: dict[str, InstalledPackage] = {}
+        self._owners: dict[Path, InstalledPackage] = {}
+        self._offers: dict[Path, list[InstalledPackage]] = {}
+        self._followed: set[Path] = set()
+        self._add(list(_required(wanted)))
+        self._pending = [(base, base / path) for base, path in sorted(wanted)]
+        while self._pending:
+            self._read(*self._pending.pop())
+
+    def _add(self, packages: list[InstalledPackage]) -> None:
+        for package in packages:
+            if self.packages.setdefault(package.key, package) is package:
+                self._owners |= dict.fromkeys(package.files.values(), package)
+
+    def _read(self, base: Path, module: Path) -> None:
+        if module in self._followed or module not in self._owners or module.suffix != ".py":
+            return
+        self._followed.add(module)
+        package = list(module.relative_to(base).parts[:-1])
+        # Importing a module runs the `__init__.py` of each package above it.
+        for statement in (Import(".".join(package)), *outline(module).imports):
+            parts = statement.resolved(package)
+            if not parts or parts[0] in PROVIDED or parts[0] in sys.stdlib_module_names:
+                continue
+            names = [parts[:end] for end in range(1, len(parts) + 1)]
+            for name in names + [[*parts, member] for member in statement.names]:
+                if file := module_file(base.joinpath(*name)):
+                    if file not in self._owners:
+                        self._consider(base, file, statement, self._owners[module])
+                    self._pending.append((base, file))
+
+    def _consider(self, base: Path, file: Path, statement: Import, user: InstalledPackage) -> None:
+        if not user.optional:
+            return
+        if file not in self._offers:
+            wanted = {(base, file.relative_to(base).as_posix())}
+            self._offers[file] = list(_required(wanted))
+        offer = self._offers[file]
+        if offer and offer[0].key in user.optional:
+            new = (p for p in offer if p.key not in self.packages)
+            size = sum(path.stat().st_size for package in new for path in package.files.values())
+            if size <= _LARGEST_IF_UNSURE or not (statement.late or statement.optional):
+                self._add(offer)

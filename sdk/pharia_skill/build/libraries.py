@@ -10,9 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..children import run_guarded
-from . import retarget
+from . import BuildError, retarget
 from .cache import CHECKSUM, cached, digest
-from .errors import BuildError
 
 # Neither maker supports running the Emscripten wheel under WASI, so these exact files are the
 # ones that were tested. They are for the Python of componentize-py, whatever the author's is.
@@ -33,6 +32,7 @@ _OUTSIDE_THE_GUEST = {
     "cli",
     "disk",
     "environment",
+    "http_clients",
     "loopback",
     "registry",
     "testing",

@@ -3,11 +3,8 @@
 import click
 
 from .build import build
-from .inspect import inspect
 from .new import new
-from .publish import publish
-from .pull import pull
-from .tag import tag
+from .registry import inspect, publish, pull, tag
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})

@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..build.errors import BuildError
+from ..build import BuildError
 from ..definition import Kind
 from ..disk import atomic_write
-from .connection import variables
 from .progress import progress_bar
-from .publish import publish
+from .registry import publish, variables
 
 if TYPE_CHECKING:
     from ..build.component import Target

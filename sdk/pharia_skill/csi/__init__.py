@@ -87,9 +87,9 @@ from .inference import (
     ToolResult,
     TopLogprobs,
 )
+from .inference.types import Reranking, RerankRequest
 from .language import Language, SelectLanguageRequest
 from .quotes import Quote
-from .reranking import Reranking, RerankRequest
 from .skills import SkillError
 from .store import Store
 

@@ -32,7 +32,7 @@ from .document_index import (
     SearchResult,
 )
 from .errors import CsiError
-from .extraction import Examples, Extraction, ExtractionStream, Extractor, OnLimit, Source
+from .extraction import Examples, Extraction, ExtractionStream, Extractor, OnLimit, Output, Source
 from .files import File, FileRequest
 from .http import HttpClient, HttpRequest, HttpResponse
 from .inference.streams import ChatEvents, ChatStreamResponse, CompletionStreamResponse
@@ -49,15 +49,15 @@ from .inference.types import (
     ExplanationRequest,
     Granularity,
     Message,
+    Reranking,
+    RerankRequest,
     TextScore,
 )
 from .language import Language, SelectLanguageRequest
-from .outputs import Output
-from .reranking import Reranking, RerankRequest
+from .numerals import as_json
 from .skills import CallerRequest, SkillRequest, SkillResult
 from .store import Store, StoreRequest, StoreResult, Value
 from .tool_loop import ToolLoop, ToolSource
-from .typed_json import as_json
 
 
 class Csi(Protocol):
@@ -221,15 +221,19 @@ class Csi(Protocol):
         source: Source = None,
         examples: Examples = (),
         on_limit: OnLimit = None,
+        locale: str | None = None,
     ) -> Output:
         """The model's answer as an instance of `output`, which is any type that pydantic reads.
 
         A `Quote` in it is copied from `source`: a text or several, by default the user's and the
         tools' messages. `examples` are pairs of a text and its answer, shown as past turns. With
         `on_limit="close"`, an answer that would run out of tokens is brought to a valid end. If a
-        validator objects, the model is shown the error and asked again.
+        validator objects, the model is shown the error and asked again. A `locale` such as
+        `"de_DE"` decides what `1.234` and `03/04/2026` mean in the text.
         """
-        extractor = Extractor(messages, output, params, max_attempts, source, examples, on_limit)
+        extractor = Extractor(
+            messages, output, params, max_attempts, source, examples, on_limit, locale
+        )
         return extractor.run(partial(self.chat, model)).value
 
     def extract_detailed(
@@ -243,10 +247,13 @@ class Csi(Protocol):
         source: Source = None,
         examples: Examples = (),
         on_limit: OnLimit = None,
+        locale: str | None = None,
     ) -> Extraction[Output]:
         """Like `extract`, with the confidence in each value, what was closed, and the usage."""
         params = dataclasses.replace(params or ChatParams(), confidence=True)
-        extractor = Extractor(messages, output, params, max_attempts, source, examples, on_limit)
+        extractor = Extractor(
+            messages, output, params, max_attempts, source, examples, on_limit, locale
+        )
         return extractor.run(partial(self.chat, model))
 
     def extract_stream(
@@ -260,9 +267,12 @@ class Csi(Protocol):
         source: Source = None,
         examples: Examples = (),
         on_limit: OnLimit = None,
+        locale: str | None = None,
     ) -> ExtractionStream[Output]:
         """Like `extract`, but yields the object as it grows. Its `value` is the instance."""
-        extractor = Extractor(messages, output, params, max_attempts, source, examples, on_limit)
+        extractor = Extractor(
+            messages, output, params, max_attempts, source, examples, on_limit, locale
+        )
         return ExtractionStream(extractor, partial(self.chat_stream, model))
 
     @overload

@@ -1,37 +1,92 @@
 """From a conversation to an instance of a type."""
 
 import dataclasses
+import functools
+import json
 import re
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
 from itertools import takewhile
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar, get_origin
 
-from pydantic import ValidationError
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 
 from .errors import CsiError, describe
-from .inference.assembly import join_chat
-from .inference.streams import ChatStreamResponse
+from .inference.streams import ChatStreamResponse, join_chat
 from .inference.types import (
     ChatParams,
     ChatResponse,
     FinishReason,
+    JsonSchema,
     Message,
     MessageAppend,
     Role,
     TokenUsage,
 )
-from .outputs import Output, OutputType
+from .numerals import exact
 from .quotes import quoting, sources_of
-from .schemas import has_quotes
+from .schemas import accepted_schema, has_quotes, readable
 
+Output = TypeVar("Output")
 Value = TypeVar("Value", covariant=True)
 Source = str | Sequence[str] | None
 Examples = Sequence[tuple[str, Any]]
 OnLimit = Literal["close"] | None
-
 _UNSETTLED = re.compile(r"(\d[.eE+-]*|\\|\\u\w{0,4})\Z")
+
+
+class OutputType(Generic[Output]):
+    """Anything that pydantic can validate: a model, a dataclass, a `TypedDict`, a list of those."""
+
+    def __init__(self, kind: type[Output]) -> None:
+        self.kind = kind  # Held, so that no other class gets its id.
+        self.name: str = getattr(kind, "__name__", "answer")
+        try:
+            if kind is BaseModel or not (
+                isinstance(kind, type) or get_origin(kind) or hasattr(kind, "__name__")
+            ):
+                raise TypeError(f"{kind!r} is not one")
+            self.adapter: TypeAdapter[Output] = TypeAdapter(readable(kind))
+            schema = accepted_schema(self.adapter)
+        except (PydanticUserError, TypeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise TypeError(
+                "extract needs a type that pydantic can read from JSON, such as a subclass of "
+                f"BaseModel, a dataclass, a TypedDict or a list of those: {cause}"
+            ) from None
+        name = "".join(c if c.isascii() and c.isalnum() else "_" for c in self.name)
+        self.format = JsonSchema(name, schema=schema, strict=True)
+
+    def spell(self, example: object) -> str:
+        """As the model would have to write it, down to the spaces."""
+        try:
+            value = self.adapter.validate_python(example)
+        except ValidationError as error:
+            raise ValueError(f"An example is no valid {self.name}: {describe(error)}") from None
+        dump = functools.partial(self.adapter.dump_python, value, mode="json", round_trip=True)
+        # A class may write its fields under other names than it reads them by.
+        spellings = [dump(by_alias=True), dump(by_alias=False), example]
+        for data in spellings:
+            with suppress(TypeError, ValueError):
+                if (
+                    self.adapter.validate_json(text := json.dumps(data, ensure_ascii=False))
+                    == value
+                ):
+                    return text
+        return json.dumps(spellings[0], ensure_ascii=False)
+
+
+_prepared: dict[int, OutputType[Any]] = {}
+
+
+def prepare_output(kind: type) -> None:
+    """Keeps the schema and the validator of a class whose schema will not change.
+
+    A component does that while it is built, since making them takes longer than the rest of a call.
+    """
+    _prepared[id(kind)] = OutputType(kind)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,8 +114,9 @@ class Extractor(Generic[Output]):
         source: Source,
         examples: Examples,
         on_limit: OnLimit,
+        locale: str | None = None,
     ) -> None:
-        self._output = OutputType(output)
+        self._output: OutputType[Output] = _prepared.get(id(output)) or OutputType(output)
         if max_attempts < 1:
             raise ValueError(f"max_attempts must be at least 1, not {max_attempts}.")
         if on_limit not in (None, "close"):
@@ -75,6 +131,7 @@ class Extractor(Generic[Output]):
             response_format=self._output.format,
             sources=params.sources if sources is None else list(sources),
             on_limit=on_limit or params.on_limit,
+            locale=locale or params.locale,
         )
         # After the instructions and before all that varies, so that the host has them cached.
         opening = list(takewhile(lambda m: m.role in (Role.System, Role.Developer), messages))
@@ -103,8 +160,9 @@ class Extractor(Generic[Output]):
                 'or pass on_limit="close".'
             )
         try:
+            adapter = self._output.adapter
             with quoting(self._params.sources):
-                value = self._output.adapter.validate_json(reply.message.content or "")
+                value = adapter.validate_json(exact(reply.message.content or "", adapter))
             return Extraction(value, reply.confidence, reply.closed, self._usage)
         except ValidationError as error:
             objection = describe(error)

@@ -12,9 +12,9 @@ from pydantic_core import PydanticSerializationError, to_json
 
 from .errors import describe
 from .inference.tool import Tool, ToolError, ToolOutput, ToolResult
-from .outputs import readable
+from .numerals import dumps, exact
 from .quotes import quoting
-from .schemas import accepted_schema
+from .schemas import accepted_schema, readable
 
 
 class FunctionTool:
@@ -54,7 +54,9 @@ class FunctionTool:
         """
         try:
             with quoting(sources):
-                checked = self._arguments.model_validate_json(to_json(arguments))
+                checked = self._arguments.model_validate_json(
+                    exact(dumps(arguments), self._arguments)
+                )
         except ValidationError as error:
             return ToolError(f"Invalid arguments: {describe(error)}")
         given = list(zip(self._parameters, dict(checked).values(), strict=True))

@@ -1,9 +1,11 @@
 """Strings that a model can only copy, and where it copied them from."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler
 from pydantic_core import CoreSchema, core_schema
@@ -11,7 +13,7 @@ from pydantic_core import CoreSchema, core_schema
 from .inference.types import ChatParams, Message, Role
 
 # Not pydantic's own context: that is the author's, and a class with an `__init__` loses it.
-_sources: ContextVar[Sequence[str] | None] = ContextVar("sources", default=None)
+_locator: ContextVar["_Locator | None"] = ContextVar("locator", default=None)
 
 
 class Quote(str):
@@ -43,9 +45,8 @@ class Quote(str):
             raise ValueError("a quote cannot be empty")
         if isinstance(given, cls) and given == quote and given.start is not None:
             return given
-        if (sources := _sources.get()) is not None:
-            quote.source, quote.start = _find(quote, sources)
-            quote.end = quote.start + len(quote)
+        if locator := _locator.get():
+            locator.add(quote)
         return quote
 
 
@@ -59,25 +60,67 @@ def sources_of(messages: Sequence[Message], params: ChatParams) -> list[str]:
 @contextmanager
 def quoting(sources: Sequence[str] | None) -> Iterator[None]:
     """A `Quote` that is validated meanwhile has to be in `sources`, and gets its offsets."""
-    token = _sources.set(sources)
+    locator = None if sources is None else _Locator(sources)
+    token = _locator.set(locator)
     try:
         yield
     finally:
-        _sources.reset(token)
+        _locator.reset(token)
+    if locator:
+        locator.settle()
 
 
-def _find(quote: str, sources: Sequence[str]) -> tuple[int, int]:
-    """The first place where it stands as a word of its own or, failing that, the first at all."""
-    first = None
-    for number, text in enumerate(sources):
-        start = text.find(quote)
-        while start >= 0:
-            end = start + len(quote)
-            seams = (text[start - 1 : start] + quote[0], quote[-1] + text[end : end + 1])
-            if not any(len(seam) == 2 and seam.isalnum() for seam in seams):
-                return number, start
-            first = first or (number, start)
-            start = text.find(quote, end)
-    if first is None:
-        raise ValueError("it must be copied word for word from the text")
-    return first
+class _Locator:
+    """Gives the nth quote of some words their nth place in the sources.
+
+    It holds quotes weakly, since pydantic also makes some for branches of a union that it drops.
+    """
+
+    def __init__(self, sources: Sequence[str]) -> None:
+        self._sources = sources
+        self._places: dict[str, list[tuple[int, int]]] = {}
+        self._quotes = defaultdict[str, WeakValueDictionary[int, Quote]](WeakValueDictionary)
+
+    def add(self, quote: Quote) -> None:
+        words = str(quote)
+        if words not in self._places:
+            self._places[words] = self._find(words)
+        if not self._places[words]:
+            raise ValueError("it must be copied word for word from the text")
+        repeats = self._quotes[words]
+        _put(quote, self._places[words], len(repeats))
+        repeats[id(quote)] = quote
+
+    def settle(self) -> None:
+        """Numbers the quotes again, without those that pydantic has dropped."""
+        for words, repeats in self._quotes.items():
+            for number, quote in enumerate(repeats.values()):
+                _put(quote, self._places[words], number)
+
+    def _find(self, words: str) -> list[tuple[int, int]]:
+        """Each source and offset where `words` are no part of a longer word, or else all."""
+
+        def stands_alone(place: tuple[int, int]) -> bool:
+            text, start, end = self._sources[place[0]], place[1], place[1] + len(words)
+            seams = (text[start - 1 : start] + words[0], words[-1] + text[end : end + 1])
+            return not any(len(seam) == 2 and all(map(_joins_a_word, seam)) for seam in seams)
+
+        places = list(self._occurrences(words))
+        return list(filter(stands_alone, places)) or places
+
+    def _occurrences(self, words: str) -> Iterator[tuple[int, int]]:
+        for number, text in enumerate(self._sources):
+            start = text.find(words)
+            while start >= 0:
+                yield number, start
+                start = text.find(words, start + len(words))
+
+
+def _put(quote: Quote, places: list[tuple[int, int]], number: int) -> None:
+    quote.source, quote.start = places[number % len(places)]
+    quote.end = quote.start + len(quote)
+
+
+def _joins_a_word(character: str) -> bool:
+    """Scripts after Armenian set no spaces, or attach particles to a word."""
+    return character.isalnum() and (character < "\u0590" or "\u1e00" <= character < "\u2000")

@@ -5,17 +5,23 @@ allow any text as a `Decimal`, and let a union's tag be left out. Where JSON Sch
 a type accepts, the schema stays loose, and validation has the last word.
 """
 
+import functools
 import json
+import operator
 import re
-from collections.abc import Iterator, Mapping
+import sys
+import typing
+from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin
 
+import typing_extensions
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from pydantic_core import CoreSchema, core_schema
 
-Table = dict[str, Any]
+from .subschemas import SchemaPlace, Table, subschemas
 
 # Each bound by its name in pydantic, for a number, and for a string that has a format.
 _BOUNDS = (
@@ -33,8 +39,33 @@ _INTEGER = "(0|[1-9][0-9]{0,18})"
 _REAL = _INTEGER + r"(\.[0-9]{1,17})?(e[+-]?[0-9]{1,2})?"
 
 
-def accepted_schema(adapter: TypeAdapter[Any]) -> Table:
-    return adapter.json_schema(schema_generator=_Accepted)
+def accepted_schema(adapter: TypeAdapter[Any], *, by_alias: bool = True) -> Table:
+    return adapter.json_schema(by_alias=by_alias, schema_generator=_Accepted)
+
+
+def readable(kind: Any, within: tuple[Any, ...] = ()) -> Any:
+    """`kind` with each `TypedDict` from `typing_extensions`, as pydantic needs before 3.12."""
+    if sys.version_info >= (3, 12) or kind in within:
+        return kind
+    if typing.is_typeddict(kind):
+        fields = {}
+        for name, hint in typing.get_type_hints(kind, include_extras=True).items():
+            if get_origin(hint) not in (typing.Required, typing.NotRequired):
+                mark: Any = (
+                    typing.Required if name in kind.__required_keys__ else typing.NotRequired
+                )
+                hint = mark[hint]
+            fields[name] = readable(hint, (*within, kind))
+        make: Any = typing_extensions.TypedDict
+        twin = make(kind.__name__, fields)
+        twin.__doc__ = kind.__doc__
+        return twin
+    parts = tuple(readable(part, within) for part in get_args(kind))
+    if all(map(operator.is_, parts, get_args(kind))):
+        return kind
+    if (origin := get_origin(kind)) is UnionType:
+        return functools.reduce(operator.or_, parts)
+    return origin[parts if len(parts) > 1 else parts[0]]
 
 
 def has_quotes(schema: Table) -> bool:
@@ -45,7 +76,7 @@ class _Accepted(GenerateJsonSchema):
     def generate(self, schema: CoreSchema, mode: JsonSchemaMode = "validation") -> Table:
         document = super().generate(schema, mode)
         for part in list(subschemas(document)):
-            _require_tags(part, document.get("$defs", {}))
+            _require_tags(part, document)
             if part.get("format") == "email":
                 part["format"] = "idn-email"
         return document
@@ -212,38 +243,12 @@ def _schemes(schema: Mapping[str, Any]) -> Table:
     return {"pattern": start} if allowed else {}
 
 
-def _require_tags(union: Table, definitions: Table) -> None:
+def _require_tags(union: Table, root: Table) -> None:
     """A tag tells the members of a union apart, so it is written even if it has a default."""
-    members = list(_members(union, definitions, ()))
+    members = [part for part in SchemaPlace(root, [union]).parts if "properties" in part]
     tag = union.get("discriminator", {}).get("propertyName")
     for member in members if len(members) > 1 else ():
         required = member.get("required", [])
         for name, field in member["properties"].items():
             if (name == tag or "const" in field) and name not in required:
                 member["required"] = required = [*required, name]
-
-
-def _members(part: Table, definitions: Table, seen: tuple[str, ...]) -> Iterator[Table]:
-    """The classes that a value here may be an instance of."""
-    if isinstance(reference := part.get("$ref"), str) and reference not in seen:
-        target = definitions.get(reference.rpartition("/")[2], {})
-        yield from _members(target, definitions, (*seen, reference))
-    elif isinstance(options := part.get("anyOf") or part.get("oneOf"), list):
-        for option in options:
-            yield from _members(option, definitions, seen)
-    elif "properties" in part:
-        yield part
-
-
-def subschemas(part: object) -> Iterator[Table]:
-    """A schema and all its subschemas."""
-    if isinstance(part, list):
-        for item in part:
-            yield from subschemas(item)
-    elif isinstance(part, dict):
-        yield part
-        for key, value in part.items():
-            if key in ("properties", "$defs"):
-                yield from subschemas(list(value.values()))
-            elif key not in ("const", "enum", "default", "examples", "discriminator"):
-                yield from subschemas(value)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from pydantic import ValidationError
 
 from .errors import CsiError, describe
-from .typed_json import as_type
+from .numerals import as_type
 
 ERROR_STATUSES = range(400, 600)
 

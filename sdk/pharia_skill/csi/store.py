@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any, ClassVar, Literal, TypeVar, overload
 
 from .errors import CsiError
-from .typed_json import as_json, as_type
+from .numerals import as_json, as_type
 
 Value = TypeVar("Value")
 Seconds = float | timedelta

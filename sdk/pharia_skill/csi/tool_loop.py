@@ -1,14 +1,12 @@
 """Ask the model, run the tools that it calls, and ask again until it answers."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Generator, Mapping, Sequence
 
 from .approval import Ledger, last_round, pending_calls, unmarked
 from .functions import FunctionTool
-from .inference.assembly import join_message
 from .inference.message import Role, ToolCall
-from .inference.streams import ChatStreamResponse
+from .inference.streams import ChatStreamResponse, join_message
 from .inference.tool import InvokeRequest, Tool, ToolError, ToolResult
 from .inference.types import (
     Assessment,
@@ -24,6 +22,7 @@ from .inference.types import (
     ToolCallChunk,
     ToolCallEvent,
 )
+from .numerals import dumps
 from .quotes import sources_of
 
 ToolSource = str | Callable[..., object]
@@ -114,7 +113,7 @@ class ToolLoop:
                 yield from (*begin, *assessed, reason, usage)
                 return
         chunks = [
-            ToolCallChunk(number, call.id, call.name, json.dumps(call.arguments))
+            ToolCallChunk(number, call.id, call.name, dumps(call.arguments))
             for number, call in enumerate(self._waiting)
         ]
         yield from (*begin, ToolCallEvent(chunks), FinishReason.TOOL_CALLS, usage)

@@ -1,6 +1,8 @@
 """The guest's side of `pharia-local:skill`."""
 
-from collections.abc import Callable, Generator
+import binascii
+import io
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from componentize_py_types import Err
@@ -8,15 +10,42 @@ from pydantic_core import from_json
 from wit_world.imports import csi, failures
 
 from ..csi.errors import CsiError
+from ..csi.files import TAKE_HELD_FILES, by_reference, fetch_held
+from ..csi.numerals import loads
 from ..csi.wire import Json, JsonCsi, dumps
 from ..definition import STATUS_LINE, Definition, Failure, Kind
-from .output import TextWriter
+from .handlers import TextWriter
+
+# Their numbers keep every digit. For the floats of a model, that would only cost time.
+_PASS_VALUES_ON = ("store", "call_skill", "documents", "document_metadata")
 
 
 class LocalCsi(JsonCsi):
+    def _run_batch(self, name: str, requests: Sequence[Any]) -> list[Any]:
+        requests = list(requests)  # A generator may use the CSI itself.
+        outer = by_reference.set(name in TAKE_HELD_FILES)
+        try:
+            return super()._run_batch(name, requests)
+        finally:
+            by_reference.reset(outer)
+
+    def _encode_stream(self, request: object) -> Json:
+        outer = by_reference.set(True)
+        try:
+            return super()._encode_stream(request)
+        finally:
+            by_reference.reset(outer)
+
+    def _held_bytes(self, reference: str) -> bytes:
+        data = io.BytesIO()
+        while piece := self._call("held_bytes", [reference, data.tell()]):
+            data.write(binascii.a2b_base64(piece))
+        return data.getvalue()
+
     def _call(self, name: str, body: Json) -> Json:
         try:
-            return from_json(csi.call(name, dumps(body)))
+            reply = csi.call(name, dumps(body))
+            return loads(reply) if name in _PASS_VALUES_ON else from_json(reply)
         except Err as error:
             raise CsiError(error.value) from None
 
@@ -45,13 +74,17 @@ def exports(kind: Kind, begin: Callable[[], Definition]) -> dict[str, type]:
 
     class Handler:
         def metadata(self) -> str:
-            return dumps(begin().metadata)
+            return dumps({**begin().metadata, "takes_held_files": True})
+
+        def _run(self, input: str, *writer: TextWriter) -> Any:
+            fetch_held.set(host._held_bytes)
+            return reported(begin().run, input, host, *writer)
 
     if kind == "function":
 
         class FunctionHandler(Handler):
             def run(self, input: str) -> Any:
-                return reported(begin().run, input, host)
+                return self._run(input)
 
         return {"FunctionHandler": FunctionHandler}
 
@@ -63,6 +96,6 @@ def exports(kind: Kind, begin: Callable[[], Definition]) -> dict[str, type]:
 
     class StreamHandler(Handler):
         def run(self, input: str) -> None:
-            reported(begin().run, input, host, writer)
+            self._run(input, writer)
 
     return {"StreamHandler": StreamHandler}

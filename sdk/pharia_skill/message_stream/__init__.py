@@ -1,8 +1,10 @@
-"""The output of streaming skills."""
+"""The output of streaming skills, and the input of an `@agent`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-from .agent_input import AgentInput, AgentMessage
+from pydantic import BaseModel
+
+from ..csi.inference.message import Message
 from .writer import MessageAppend, MessageBegin, MessageEnd, MessageItem, MessageWriter
 
 if TYPE_CHECKING:
@@ -29,3 +31,20 @@ __all__ = [
     "agent",
     "message_stream",
 ]
+
+
+class AgentMessage(BaseModel):
+    role: Literal["user", "agent"]
+    content: str
+
+    def as_chat_message(self) -> Message:
+        return (Message.user if self.role == "user" else Message.assistant)(self.content)
+
+
+class AgentInput(BaseModel):
+    """The conversation so far."""
+
+    messages: list[AgentMessage]
+
+    def as_chat_messages(self) -> list[Message]:
+        return [message.as_chat_message() for message in self.messages]

@@ -1,21 +1,113 @@
-"""A skill as an OCI artifact, in the Wasm layout that PhariaEngine also pulls."""
+"""A skill as an OCI artifact, and what its component imports and exports.
+
+The SDK has no wasmtime, so those are read from the component's bytes, whose encoding is that of
+`design/mvp/Binary.md` in the WebAssembly component model.
+"""
 
 import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
-from .component import ComponentInterface, NotASkill, read_component
+from .. import wasm
 from .reference import DIGEST
 
+_IMPORTS, _EXPORTS = 10, 11
+_CORE, _VALUE, _TYPE = 0, 2, 3
+
+_KINDS = {
+    "pharia:skill/skill-handler": "function",
+    "pharia:skill/message-stream": "message_stream",
+    "pharia-local:skill/function-handler": "function",
+    "pharia-local:skill/stream-handler": "message_stream",
+}
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 CONFIG = "application/vnd.wasm.config.v0+json"
 LAYER = "application/wasm"
 # The layout requires a date. A real one would give the same bytes another digest each time.
 _CREATED = "1970-01-01T00:00:00Z"
+
+
+class NotASkill(ValueError):
+    """The message completes a sentence such as "x.wasm is no skill: ..."."""
+
+
+@dataclass(frozen=True)
+class ComponentInterface:
+    imports: tuple[str, ...]
+    exports: tuple[str, ...]
+
+    @property
+    def handler(self) -> str:
+        """The interface through which a host runs the skill, with its version."""
+        for name in self.exports:
+            if name.partition("@")[0] in _KINDS:
+                return name
+        shown = ", ".join(self.exports[:5]) or "nothing"
+        raise NotASkill(f"it exports no skill handler (it exports {shown})")
+
+    @property
+    def kind(self) -> str:
+        return _KINDS[self.handler.partition("@")[0]]
+
+    @property
+    def target(self) -> Literal["local", "pharia"]:
+        """The `--target` that it was built for. Only `pharia` links on PhariaEngine."""
+        names = (self.handler, *self.imports)
+        return "local" if any(name.startswith("pharia-local:") for name in names) else "pharia"
+
+
+def read_component(content: bytes) -> ComponentInterface:
+    """Raises `NotASkill` unless `content` is a whole component with a skill handler."""
+    imports: list[str] = []
+    exports: list[str] = []
+    try:
+        wasm.check_component(content)
+        for section, data in wasm.sections(content):
+            body = _NameReader(data)
+            if section == _IMPORTS:
+                imports += (body.imported() for _ in range(body.number()))
+            elif section == _EXPORTS:
+                exports += (body.exported() for _ in range(body.number()))
+    except wasm.Malformed as error:
+        raise NotASkill(str(error)) from None
+    component = ComponentInterface(tuple(imports), tuple(exports))
+    _ = component.handler
+    return component
+
+
+class _NameReader(wasm.ByteReader):
+    def imported(self) -> str:
+        name = self._name()
+        self._skip_type()
+        return name
+
+    def exported(self) -> str:
+        name = self._name()
+        if self.byte() == _CORE:
+            self.byte()
+        self.number()
+        if self.byte():
+            self._skip_type()
+        return name
+
+    def _name(self) -> str:
+        if self.byte() > 1:
+            raise NotASkill("it uses a newer kind of name than this version can read")
+        name = str(self.sized(), "utf-8", "replace")
+        if not name.isprintable():
+            raise NotASkill("it is damaged")
+        return name
+
+    def _skip_type(self) -> None:
+        sort = self.byte()
+        bound = self.byte() if sort in (_CORE, _VALUE, _TYPE) else None
+        is_fresh_resource = sort == _TYPE and bound == 1
+        if not is_fresh_resource:
+            self.number()
 
 
 def digest_of(content: bytes) -> str:

@@ -10,10 +10,9 @@ from typing import BinaryIO
 import httpx2
 
 from ..disk import atomic_write
-from .artifact import MANIFEST, Artifact, Descriptor, Manifest, digest_of
-from .component import NotASkill
+from . import RegistryError
+from .artifact import MANIFEST, Artifact, Descriptor, Manifest, NotASkill, digest_of
 from .credentials import Credentials
-from .errors import RegistryError
 from .reference import Reference
 from .session import RegistrySession, Request, read_document
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-from .errors import RegistryError
+from . import RegistryError
 
 DIGEST = r"sha256:[0-9a-f]{64}"
 _HOST = re.compile(r"(?:\[[0-9a-fA-F:]+\]|[A-Za-z0-9][\w.-]*)(?::(\d{1,5}))?", re.ASCII)

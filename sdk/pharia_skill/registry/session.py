@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import socket
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
@@ -12,14 +11,14 @@ from urllib.parse import urlencode
 
 import httpx2
 
+from ..http_clients import NO_TLS, AsyncClient, async_client, explain
 from ..loopback import is_loopback
+from . import RegistryError
 from .credentials import DOCKER_HUB, IDENTITY_TOKEN, Credentials, docker_login
-from .errors import RegistryError
 
 _CONNECT_SECONDS = 4
 _ANSWER_SECONDS = 8
 _MAX_REDIRECTS = 10
-_NO_TLS = "it does not speak HTTPS"
 # The size of manifest that the distribution specification asks everyone to take.
 _MAX_DOCUMENT = 4 << 20
 
@@ -45,7 +44,7 @@ class RegistrySession:
         self._plain_http = plain_http
         self._login: Credentials | None = None
         self._authorizations: dict[str, str] = {}
-        self._http: httpx2.AsyncClient | None = None
+        self._http: AsyncClient | None = None
         self._base: httpx2.URL | None = None
         self._host = "registry-1.docker.io" if registry in DOCKER_HUB else registry
         self._loopback = is_loopback(re.sub(r":\d+$", "", registry))
@@ -118,7 +117,7 @@ class RegistrySession:
         headers = {"User-Agent": "pharia-skill", **request.headers}
         if authorization is not None:
             headers["Authorization"] = authorization
-        http = self._http = self._http or _client(use_proxy=not self._loopback)
+        http = self._http = self._http or async_client()
         timeout = httpx2.Timeout(request.timeout, connect=_CONNECT_SECONDS)
 
         async def attempt() -> httpx2.Response:
@@ -132,9 +131,10 @@ class RegistrySession:
             )
             return await http.send(outgoing, stream=True)
 
-        # A kept connection may have been closed just now.
-        with suppress(httpx2.ReadError, httpx2.RemoteProtocolError):
-            return await attempt()
+        if request.method != "POST":
+            # A kept connection may have been closed just now, and these are safe to repeat.
+            with suppress(httpx2.ReadError, httpx2.RemoteProtocolError):
+                return await attempt()
         return await attempt()
 
     async def _answer(self, challenge: str, scope: str) -> str:
@@ -224,7 +224,7 @@ class RegistrySession:
             yield
         except (httpx2.HTTPError, httpx2.InvalidURL, ssl.SSLError) as error:
             cause = explain(error)
-            if cause == _NO_TLS and not self._loopback:
+            if cause == NO_TLS and not self._loopback:
                 cause += "; `--plain-http`, or a namespace's `registry-plain-http`, allows HTTP"
             raise RegistryError(f"Cannot reach {self.registry}: {cause}.") from None
 
@@ -236,41 +236,6 @@ async def read_document(response: httpx2.Response) -> bytes:
         if len(content) > _MAX_DOCUMENT:
             raise RegistryError(f"{response.url.host} sent a document of more than 4 MiB.")
     return content
-
-
-def explain(error: BaseException) -> str:
-    """Why a request failed. The library's own words are often empty, or quote the request."""
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, ssl.SSLCertVerificationError):
-            return (
-                f"its certificate is not trusted ({cause.verify_message}); "
-                "SSL_CERT_FILE can name your own authority"
-            )
-        if isinstance(cause, ssl.SSLError) and isinstance(error, httpx2.ConnectError):
-            return _NO_TLS
-        if isinstance(cause, socket.gaierror):
-            return "its name does not resolve"
-        cause = cause.__cause__ or cause.__context__
-    if isinstance(error, httpx2.TimeoutException):
-        return "it did not answer in time"
-    if isinstance(error, httpx2.ConnectError):
-        return "nothing accepts the connection"
-    if isinstance(error, httpx2.NetworkError | httpx2.RemoteProtocolError):
-        return "the connection broke off"
-    return type(error).__name__
-
-
-def _client(use_proxy: bool) -> httpx2.AsyncClient:
-    try:
-        # Passed by hand, so that SSL_CERT_FILE counts even where the proxy variables do not.
-        trusted = httpx2.create_ssl_context()
-        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
-        return httpx2.AsyncClient(verify=trusted, trust_env=use_proxy, limits=limits)
-    except OSError:
-        raise RegistryError("SSL_CERT_FILE names no readable file of certificates.") from None
-    except (ValueError, ImportError):
-        raise RegistryError("The proxy in the environment is no http(s):// proxy.") from None
 
 
 def _origin(url: httpx2.URL) -> tuple[str, str, int | None]:

@@ -6,7 +6,7 @@ from collections.abc import Generator, Mapping
 from pathlib import Path
 
 from ..csi import Csi, CsiError, wire
-from ..csi.schemas import subschemas
+from ..csi.subschemas import subschemas
 from ..csi.wire import Json, JsonCsi
 from ..disk import atomic_write
 

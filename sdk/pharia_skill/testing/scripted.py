@@ -1,12 +1,12 @@
 """A CSI whose model says what the test tells it to."""
 
 import copy
-import json
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic_core import to_json
 
 from ..csi import (
     Answer,
@@ -19,6 +19,8 @@ from ..csi import (
     CompletionParams,
     CompletionRequest,
     CompletionStreamResponse,
+    Csi,
+    CsiError,
     Decision,
     DecisionRequest,
     FileRequest,
@@ -30,6 +32,7 @@ from ..csi import (
     Question,
     SearchRequest,
     SearchResult,
+    SkillError,
     TokenUsage,
     Tool,
     ToolCall,
@@ -48,14 +51,16 @@ from ..csi.inference import (
     ToolCallChunk,
     ToolCallEvent,
 )
-from ..csi.inference.assembly import join_chat, join_completion
-from ..csi.inference.streams import ChatEvents, CompletionEvents
+from ..csi.inference.streams import ChatEvents, CompletionEvents, join_chat, join_completion
+from ..csi.numerals import as_json, dumps, loads
 from ..csi.skills import CallerRequest, SkillRequest, SkillResult
-from .scripted_services import Routes, http_response, skill_result
+from ..definition import HANDLER_NAMES, Failure
 from .stub import StubCsi
 
 Piece = str | BaseModel | Reasoning | ToolCall | Assessment | FinishReason | Exception
 Reply = Piece | Sequence[Piece] | Mapping[str, Any]
+Routes = Mapping[str, object]
+"""By method and path, such as "GET /orders/7"."""
 
 
 class ScriptedCsi(StubCsi):
@@ -137,11 +142,11 @@ class ScriptedCsi(StubCsi):
 
     def http_concurrent(self, requests: Sequence[HttpRequest]) -> list[HttpResponse]:
         self.requests += requests
-        return [http_response(self._services, request) for request in requests]
+        return [_http_response(self._services, request) for request in requests]
 
     def _call_skill_concurrent(self, requests: Sequence[SkillRequest]) -> list[SkillResult]:
         self.requests += requests
-        return [skill_result(self._skills, request, self) for request in requests]
+        return [_skill_result(self._skills, request, self) for request in requests]
 
     def _caller_concurrent(self, requests: Sequence[CallerRequest]) -> list[str | None]:
         return [self._token for _ in requests]
@@ -172,7 +177,7 @@ def _chat(reply: Reply) -> Iterator[ChatEvent]:
             case Reasoning() | Assessment():
                 yield piece
             case ToolCall():
-                arguments = json.dumps(piece.arguments)
+                arguments = dumps(piece.arguments)
                 yield ToolCallEvent([ToolCallChunk(calls, piece.id, piece.name, arguments)])
                 calls += 1
             case Exception():
@@ -207,3 +212,39 @@ def _answer(question: Question, scripted: Any) -> Answer:
     if unknown := [pick for pick in odds if pick not in picks]:
         raise AssertionError(f"The script picks {unknown}, which {question} does not offer.")
     return question.answer([odds.get(pick, 0.0) for pick in picks])
+
+
+def _http_response(services: Mapping[str, Routes], request: HttpRequest) -> HttpResponse:
+    if request.service not in services:
+        raise CsiError(f"The script has no HTTP service '{request.service}'.")
+    route = f"{request.method} /{request.path.partition('?')[0].removeprefix('/')}"
+    reply = _played(services[request.service].get(route, HttpResponse(404)), request)
+    if isinstance(reply, HttpResponse):
+        return reply
+    return HttpResponse(200, to_json(reply), {"content-type": "application/json"})
+
+
+def _skill_result(skills: Mapping[str, object], request: SkillRequest, csi: Csi) -> SkillResult:
+    if request.name not in skills:
+        raise CsiError(f"The script has no skill '{request.name}'.")
+    skill = skills[request.name]
+    try:
+        if hasattr(skill, "__wrapped__") and (handler := _handler(skill)):
+            return SkillResult(loads(handler.definition.run(dumps(request.input), csi)))
+        return SkillResult(as_json(_played(skill, request.input)))
+    except SkillError as error:
+        return SkillResult(None, error.status, error.message)
+    except Failure as failure:
+        if failure.status is None:
+            raise CsiError(f"The skill '{request.name}' failed: {failure.message}") from failure
+        return SkillResult(None, failure.status, failure.message)
+
+
+def _handler(function: object) -> Any:
+    return getattr(function, "__globals__", {}).get(HANDLER_NAMES["function"])
+
+
+def _played(scripted: object, given: object) -> object:
+    if isinstance(scripted, Exception):
+        raise scripted
+    return scripted(given) if callable(scripted) else scripted

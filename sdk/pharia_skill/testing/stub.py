@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import math
+import threading
+import time
 from collections.abc import Sequence
 
 from ..csi import (
@@ -50,9 +52,9 @@ from ..csi import (
 from ..csi.approval import Ledger
 from ..csi.inference import CompletionAppend, MessageAppend, MessageBegin
 from ..csi.inference.streams import ChatEvents, CompletionEvents
+from ..csi.numerals import dumps, loads
 from ..csi.skills import CallerRequest, SkillRequest, SkillResult
-from ..csi.store import Store, StoreRequest, StoreResult
-from .memory_store import MemoryStore
+from ..csi.store import Store, StoreRequest, StoreResult, version_of
 
 
 class StubCsi(Csi):
@@ -165,9 +167,9 @@ class StubCsi(Csi):
         return Ledger(Store(self._store_concurrent), trusts_unseen=True)
 
     @functools.cached_property
-    def _memory_store(self) -> MemoryStore:
+    def _memory_store(self) -> "_MemoryStore":
         # Made on first use, since a subclass's constructor need not call ours.
-        return MemoryStore()
+        return _MemoryStore()
 
 
 def _echoed(text: str) -> TokenUsage:
@@ -187,3 +189,28 @@ def _vector(text: str) -> list[float]:
     values = [byte - 127.5 for byte in hashlib.sha256(text.encode()).digest()]
     length = math.hypot(*values)
     return [value / length for value in values]
+
+
+class _MemoryStore:
+    """Answers as the host's store does, but has no quota."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, tuple[str, float]] = {}
+        self._lock = threading.Lock()
+
+    def answer(self, request: StoreRequest) -> StoreResult:
+        with self._lock:
+            now = time.monotonic()
+            entry = self._entries.get(request.key)
+            text, expires = entry if entry and entry[1] > now else (None, math.inf)
+            if request.action in ("get", "begin"):
+                return StoreResult(loads(text or "null"), version_of(text))
+            if request.action == "set":
+                expires = math.inf
+            elif request.action == "abort" or request.version != version_of(text):
+                return StoreResult()
+            self._entries.pop(request.key, None)
+            if request.value is not None:
+                expires = expires if request.ttl is None else now + request.ttl
+                self._entries[request.key] = dumps(request.value), expires
+            return StoreResult(written=True)

@@ -2,9 +2,9 @@ import socket
 import urllib.request
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
-from pharia_skill import Csi, CsiError, SkillError, skill
+from pharia_skill import Csi, CsiError, IndexPath, Message, SkillError, needs_approval, skill
 
 
 class Input(BaseModel):
@@ -18,12 +18,33 @@ class Output(BaseModel):
     value: Any
 
 
+def chat(csi: Csi, history: list[Any], approvals: dict[str, bool]) -> Output:
+    """The client keeps the conversation."""
+
+    @needs_approval
+    def pay() -> str:
+        return csi.http("shop").post("/gate").text
+
+    messages = TypeAdapter(list[Message]).validate_python(history)
+    csi.chat("default", messages, tools=[pay], approvals=approvals)
+    return Output(value=messages)
+
+
 @skill
 def doer(csi: Csi, input: Input) -> Output:
     match input.do:
         case "get":
             response = csi.http("shop").get(input.text)
             return Output(value=[response.status_code, response.text])
+        case "post":
+            csi.http("shop").post(input.text)
+            return csi.call_skill("doer", input.inner, Output)
+        case "fail":
+            csi.http("shop").get(input.text).raise_for_status()
+        case "search":
+            csi.search(IndexPath(input.text, "notes", "default"), "a")
+        case "chat":
+            return chat(csi, **input.inner)
         case "count":
             return Output(value=csi.store.update(input.text, lambda count: (count or 0) + 1))
         case "call":

@@ -190,3 +190,12 @@ def test_a_file_too_large_for_the_tabs_storage_does_not_take_the_rest_with_it(sc
     page.reload()
     expect(field(page, "text")).to_have_value("kept")
     expect(page.locator(".file")).to_contain_text("Choose a file")
+
+
+def test_an_optional_date_or_decimal_that_is_cleared_is_sent_as_null(scripted, page):
+    page.goto(f"{scripted.url}/#local/pages")
+    for name in ("day", "price"):
+        field(page, name).clear()
+    assert json.loads(run(page)).items() >= {"day": None, "price": None}.items()
+    field(page, "price").fill("2.50")
+    assert json.loads(run(page))["price"] == "2.50"

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.api.conftest import TEAM
+from tests.api.conftest import SECRETS, TEAM
 from tests.api.playground.conftest import MARKUP, PHONE, field, output, press, run, run_json
 from tests.support.hosts import NO_MODEL, running_host
 from tests.support.model_servers import SILENCE, delta, says
@@ -86,9 +86,16 @@ def test_the_page_asks_for_a_token_and_shows_only_what_it_may_see(guarded, page)
     page.keyboard.press("Enter")
     expect(page.locator("#skills a")).to_have_text(["team/act", "team/talk"])
     run_json(page, '{"do": "raise", "text": "no"}')
-    expect(page.locator("#error")).to_have_text("ValueError: no")
+    expect(page.locator("#error")).to_contain_text("ValueError (the host's log has more on request")
     expect(page.locator("#traceback")).to_be_hidden()
     expect(page.locator("#prints")).to_be_hidden()
+
+
+def test_a_token_of_another_namespace_is_told_why_it_sees_no_skill(guarded, page):
+    page.goto(guarded.url)
+    page.get_by_label("Token").fill(SECRETS["chat"])
+    page.keyboard.press("Enter")
+    expect(page.locator("#notice")).to_contain_text("namespaces that this token may use")
 
 
 def test_run_means_the_skill_that_was_clicked_even_while_it_loads(scripted, page):

@@ -1,12 +1,16 @@
+import io
 import json
+import random
 import subprocess
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
+from pharia_skill.csi.files import to_base64
 from tests.api.playground.conftest import MARKUP, field, press, run, run_json
 from tests.support.hosts import PHARIA_HOST
-from tests.support.model_servers import says
+from tests.support.model_servers import SILENCE, Plain, delta, says
 
 pytestmark = pytest.mark.services
 
@@ -118,3 +122,118 @@ def test_a_stream_is_right_on_the_case_that_was_saved_from_it(scripted, page, tm
         press(page, "Download 1 case")
     assert json.loads(saved.value.path().read_text())["expected"]["payload"] == {"steps": 6}
     assert score(scripted, "local/talk", saved.value, tmp_path) == [True]
+
+
+def test_runs_are_compared_in_the_order_that_their_calls_were_made(scripted, page):
+    def chat(start, prompt):
+        details = {"request": {}, "attempts": [{"prompt": prompt, "reply": "Yes."}]}
+        call = {"function": "chat", "subject": prompt, "start": start, "seconds": 1}
+        return f"event: csi\ndata: {json.dumps({**call, 'details': details})}\n\n"
+
+    north, south = chat(0.1, "north"), chat(0.2, "south")
+    result = 'event: result\ndata: {"output": {}}\n\n'
+    streams = [north + south + result, south + north + result]
+    page.route("**/debug*", lambda route: route.fulfill(body=streams.pop(0)))
+    page.goto(f"{scripted.url}/#local/defaults")
+    run(page)
+    run(page)
+    expect(page.locator(".call .label")).to_have_text(["chat north", "chat south"])
+    press(page, "Compare with run 1")
+    expect(page.locator("#differences p")).to_contain_text("the calls are the same")
+
+
+def upload(name, data):
+    return {"name": name, "data": to_base64(data)}
+
+
+def test_a_name_that_recurs_is_marked_on_each_page_that_it_was_read_from(scripted, page):
+    scripted.model.script(*(says(json.dumps({"name": name})) for name in ("Ann", "Bob", "Ann")))
+    page.goto(f"{scripted.url}/#local/pages")
+    run_json(page, json.dumps({"pages": ["Ann signs.", "Bob signs for Ann.", "So does Ann."]}))
+    expect(page.locator("#sources figcaption")).to_have_text(
+        [f"Quoted from pages[{at}]signers[{at}].name" for at in range(3)]
+    )
+    expect(page.locator("#sources mark")).to_have_text(["Ann", "Bob", "Ann"])
+
+
+def test_a_quote_from_the_middle_of_a_long_text_gets_its_place_or_the_reason(scripted, page):
+    text = f"{'Terms apply. ' * 3000}Signed by Ann. {'More terms. ' * 3000}"
+    scripted.model.script(says('{"name": "Ann"}'))
+    page.goto(f"{scripted.url}/#local/pages")
+    run_json(page, json.dumps({"pages": [text]}))
+    expect(page.locator("#sources blockquote")).to_contain_text("Signed by Ann.")
+    run_json(page, json.dumps({"file": upload("terms.txt", text.encode())}))
+    expect(page.locator("#sources figcaption")).to_contain_text("part of a long text")
+
+
+def test_a_caller_who_sees_no_calls_is_told_why_a_quote_from_a_file_has_no_place(scripted, page):
+    result = 'event: result\ndata: {"output": {"signers": [{"name": "Ann"}]}}\n\n'
+    page.route("**/debug*", lambda route: route.fulfill(body=result))
+    page.goto(f"{scripted.url}/#local/pages")
+    run_json(page, json.dumps({"file": upload("terms.txt", b"Ann signs.")}))
+    expect(page.locator("#sources figcaption")).to_contain_text("Only an admin is shown")
+
+
+def test_a_reply_that_is_stopped_stays_listed_with_its_start(scripted, page):
+    scripted.model.script([delta(content="On and on"), SILENCE])
+    page.goto(f"{scripted.url}/#local/pages")
+    run_json(page, '{"asked": ["Go on."]}')
+    page.locator(".call > summary").click()
+    expect(page.locator(".inside")).to_contain_text("On and on")
+    page.keyboard.press("Escape")
+    expect(page.locator("#status")).to_contain_text("Stopped")
+    page.reload()
+    expect(page.locator(".call .label")).to_have_text("chat default: not finished")
+
+
+@pytest.mark.parametrize("side", [20, 640], ids=["sent by the host", "found in the input"])
+def test_a_picture_that_a_model_was_sent_is_shown(scripted, page, side):
+    noise = Image.frombytes("RGB", (side, side), random.Random(0).randbytes(3 * side * side))
+    noise.save(png := io.BytesIO(), "PNG")
+    scripted.model.script(says("Noise."))
+    page.goto(f"{scripted.url}/#local/pages")
+    page.get_by_label("photo", exact=True).set_input_files(
+        {"name": "noise.png", "mimeType": "image/png", "buffer": png.getvalue()}
+    )
+    run(page)
+    page.locator(".call > summary").click()
+    shown = page.locator(".inside").get_by_role("img", name="noise.png")
+    expect(shown).to_be_visible()
+    corner = shown.evaluate("canvas => [...canvas.getContext('2d').getImageData(0, 0, 1, 1).data]")
+    assert tuple(corner[:3]) == noise.getpixel((0, 0))
+
+
+def test_a_failed_run_becomes_a_case_only_with_the_right_answer(scripted, page):
+    scripted.model.script(Plain(400, "No."))
+    page.goto(f"{scripted.url}/#local/quoter")
+    run(page, "Failed")
+    press(page, "Save as a case")
+    for typed, problem in (("", "Type the right answer"), ("{}", "at least one field")):
+        page.get_by_label("Expected output").fill(typed)
+        press(page, "Save")
+        expect(page.locator("#case-problem")).to_contain_text(problem)
+    page.get_by_label("Expected output").fill('{"item": "lamp"}')
+    press(page, "Save")
+    expect(page.locator("#download-cases")).to_have_text("Download 1 case")
+
+
+def test_large_cases_outlive_a_reload_and_are_forgotten_only_after_a_question(scripted, page):
+    large = {"name": "large.txt", "mimeType": "text/plain", "buffer": b"x" * 6_000_000}
+    result = 'event: result\ndata: {"output": {"signers": []}}\n\n'
+    page.route("**/debug*", lambda route: route.fulfill(body=result))
+    page.goto(f"{scripted.url}/#local/pages")
+    page.get_by_label("file", exact=True).set_input_files(large)
+    run(page)
+    press(page, "Save as a case")
+    press(page, "Save")
+    expect(page.locator("#cases")).to_be_visible()
+    page.reload()
+    page.once("dialog", lambda question: question.dismiss())
+    press(page, "Forget them")
+    with page.expect_download() as saved:
+        press(page, "Download 1 case")
+    case = json.loads(saved.value.path().read_text())
+    assert case["input"]["file"] == upload("large.txt", large["buffer"])
+    page.once("dialog", lambda question: question.accept())
+    press(page, "Forget them")
+    expect(page.locator("#cases")).to_be_hidden()

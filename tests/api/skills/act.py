@@ -44,6 +44,8 @@ def act(csi: Csi, input: Input) -> Output:
                 csi.complete(input.text, "a")
             except CsiError as error:
                 return Output(value=str(error))
+        case "ask":
+            csi.chat("default", [Message.user(input.text)])
         case "ramble":
             csi.complete("default", "1, 2, 3,", CompletionParams(max_tokens=8000))
         case "search":

@@ -8,7 +8,7 @@ import pytest
 from pharia_host.constraints.json.cursor import JsonCursor
 from pharia_host.constraints.json.fillers import closures, filler
 from pharia_host.constraints.json.schema import Schema
-from pharia_host.constraints.matching import accepts
+from pharia_host.constraints.lark import accepts
 from tests.support.walks import walks
 
 COUNT = {"type": "integer"}

@@ -22,11 +22,11 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field, TypeAdapter
 
 from pharia_host.config.limits import Limits
-from pharia_host.constraints.constraint import answer_constraint
-from pharia_host.constraints.matching import accepts
+from pharia_host.constraints.lark import accepts
+from pharia_host.constraints.recipe import answer_recipe, compile_here
 from pharia_host.errors import InvalidRequest
 from pharia_skill import JsonSchema
-from pharia_skill.csi.outputs import OutputType
+from pharia_skill.csi.extraction import OutputType
 from tests.support.walks import walks
 
 
@@ -75,7 +75,7 @@ def field(kind, **constraints):
 
 
 def compiled(schema):
-    return answer_constraint(JsonSchema("test", schema=schema), Limits())
+    return compile_here(answer_recipe(JsonSchema("test", schema=schema), Limits()))
 
 
 def constraint_of(kind):

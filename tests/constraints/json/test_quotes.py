@@ -5,9 +5,8 @@ import pytest
 
 from pharia_host.config.limits import Limits
 from pharia_host.constraints.contract import Contract
-from pharia_host.constraints.json.strings import bare_string
-from pharia_host.constraints.matching import accepts
-from pharia_host.constraints.rules import Rules
+from pharia_host.constraints.json.grammar import bare_string
+from pharia_host.constraints.lark import Rules, accepts
 from pharia_host.errors import InvalidRequest
 from pharia_skill import ChatParams, JsonSchema, NamedToolChoice, Tool
 from tests.support.walks import walks
@@ -63,6 +62,7 @@ def test_every_walk_quotes_in_lists_and_nested_objects():
     quotes = [item["q"] for text in walks(constraint.grammar, 40) for item in json.loads(text)]
     assert len(set(quotes)) > 10
     assert not constraint.gaps
+    quotes = [constraint.check.sources.restore(quote, 9) for quote in quotes]
     assert all(0 < len(q) <= 9 and any(q in source for source in SOURCES) for q in quotes)
 
 
@@ -70,7 +70,9 @@ def test_a_quote_that_is_written_bare_is_a_quote_too():
     rules = Rules()
     grammar = rules.lark(bare_string(compiled(QUOTE).shape, rules))
     assert all(accepts(grammar, source) for source in SOURCES)
-    assert all(text and any(text in s for s in SOURCES) for text in walks(grammar, 20))
+    flat = [" ".join(source.split()) for source in SOURCES]
+    for text in walks(grammar, 20):
+        assert text and any(" ".join(text.split()) in source for source in flat)
 
 
 def test_a_pattern_narrows_the_quote():

@@ -8,10 +8,10 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field
 
-from pharia_host.constraints.json.cost import plain_size
-from pharia_host.constraints.json.schema import Schema
-from pharia_host.constraints.matching import GrammarError, accepts, start_matching
-from pharia_host.constraints.regex.compiler import WholeRegex
+from pharia_host.constraints.json.schema import Schema, plain_size
+from pharia_host.constraints.lark import GrammarError, accepts, start_matching
+from pharia_host.constraints.regex import WholeRegex
+from pharia_host.errors import Unsatisfied
 from pharia_skill import JsonSchema, Quote, Tool
 from tests.support.checkpoints import hub_folder
 from tests.support.costly_schemas import dependencies, flags, forks, rule, rules
@@ -91,20 +91,23 @@ def test_a_rule_that_a_reply_broke_is_enforced_next_and_no_other_is(keyword):
 
 @pytest.mark.parametrize("kind", ["integer", "number"])
 @pytest.mark.parametrize("step", ["0.123456789", "0.07", "19.99", "1000003", "5e-12", "7" * 22])
-def test_any_multiple_of_ends_in_multiples(kind, step):
-    document = {"type": kind, "multipleOf": json.loads(step)}
-    schema = Schema(document, failed=["12.5"])
+def test_any_multiple_of_between_near_bounds_ends_in_multiples(kind, step):
+    bounds = {
+        "minimum": 0,
+        "maximum": max(1, int(Decimal(step) * 1000)) if "e" not in step else 5e-9,
+    }
+    schema = Schema({"type": kind, "multipleOf": json.loads(step), **bounds})
     texts = walks(schema.grammar, 10)
     assert texts and not schema.gaps
     for text in texts:
         assert (Decimal(text) / Decimal(step)) % 1 == 0
 
 
-def test_a_multiple_is_first_left_to_the_model_and_then_offered_near_its_number():
+def test_a_multiple_in_a_wide_range_is_left_to_the_final_check():
     document = {"type": "number", "multipleOf": 0.07}
-    loose, tight = Schema(document), Schema(document, failed=["7000.01"])
-    assert allows(loose, 7000.01) and "`multipleOf`" in loose.check.fault("7000.01")
-    assert [allows(tight, n) for n in (7000, 7000.01, 7000.07)] == [True, False, True]
+    schema = Schema(document)
+    assert schema.gaps == {"multipleOf"} and allows(schema, 7000.01) and allows(schema, 7000.07)
+    assert "`multipleOf`" in schema.check.fault("7000.01") and not schema.check.fault("7000.07")
     assert not Schema(document | {"minimum": 0, "maximum": 1}).gaps
 
 
@@ -155,19 +158,22 @@ def test_only_a_schema_whose_cost_is_known_is_plain():
 
 
 @pytest.mark.anyio
-async def test_the_next_attempt_cannot_repeat_a_fault_and_is_no_warmer():
+async def test_a_broken_rule_is_enforced_next_and_a_wrong_multiple_is_sampled_again():
     backend, engine = scripted(hub_folder())
     wrong, right = '{"f30": true}', '{"f30": true, "g30": "a"}'
     wanted = JsonSchema("flags", schema=FORTY["if"])
     engine.texts = [wrong, right]
     assert (await complete(backend, response_format=wanted)).text == right
     assert [job.sampling.temperature for job in engine.jobs] == [0, 0]
+    engine.texts = [wrong] * 2
+    with pytest.raises(Forbidden):
+        await chat(backend, response_format=wanted)
 
     tools = [Tool("pay", None, {"properties": {"sum": {"type": "number", "multipleOf": 0.07}}})]
     call = '<tool_call>\n{"name": "pay", "arguments": {"sum": %s}}\n</tool_call>'
     engine.texts = [call % 0.15, call % 0.14]
     reply = await chat(backend, tools=tools, tool_choice="required")
     assert reply.message.tool_calls[0].arguments == {"sum": 0.14}
-    engine.texts = [call % 0.15] * 2
-    with pytest.raises(Forbidden):
+    engine.texts = [call % 0.15] * 8
+    with pytest.raises(Unsatisfied, match="`multipleOf` at /sum"):
         await chat(backend, tools=tools, tool_choice="required")

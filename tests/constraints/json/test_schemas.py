@@ -13,10 +13,11 @@ import pytest
 from pydantic import AnyUrl, BaseModel, Field, TypeAdapter
 
 from pharia_host.config.limits import Limits
-from pharia_host.constraints.constraint import answer_constraint, argument_schemas
-from pharia_host.constraints.matching import accepts
+from pharia_host.constraints.contract import Contract
+from pharia_host.constraints.lark import accepts
+from pharia_host.constraints.recipe import answer_recipe, compile_here
 from pharia_host.errors import InvalidRequest
-from pharia_skill import JsonSchema, Tool
+from pharia_skill import ChatParams, JsonSchema, Tool
 from tests.support.walks import walks
 
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
@@ -25,7 +26,7 @@ DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 
 
 def compiled(schema, limits=None):
-    return answer_constraint(JsonSchema("test", schema=schema), limits or Limits())
+    return compile_here(answer_recipe(JsonSchema("test", schema=schema), limits or Limits()))
 
 
 def allows(schema, value):
@@ -375,16 +376,18 @@ def test_each_tool_resolves_references_in_its_own_schema():
     def tool(name, item):
         return Tool(name, None, record("x", x={"$ref": "#/$defs/Item"}) | {"$defs": {"Item": item}})
 
-    schemas = argument_schemas([tool("count", DIGIT), tool("name", WORD)], Limits())
+    schemas = Contract.of(
+        ChatParams(tools=[tool("count", DIGIT), tool("name", WORD)]), Limits()
+    ).tools
     assert [accepts(schema.grammar, '{"x": 1}') for schema in schemas.values()] == [True, False]
 
 
 @pytest.mark.parametrize("schema", [None, {}, {"type": "object", "properties": {}}])
 def test_a_tool_without_parameters_takes_no_arguments(schema):
-    arguments = argument_schemas([Tool("ping", None, schema)], Limits())["ping"]
+    arguments = Contract.of(ChatParams(tools=[Tool("ping", None, schema)]), Limits()).tools["ping"]
     assert set(walks(arguments.grammar, 5)) == {"{}"}
 
 
 def test_a_tool_whose_arguments_are_no_object_is_refused_by_name():
     with pytest.raises(InvalidRequest, match="tool 'echo' allows no object"):
-        argument_schemas([Tool("echo", None, WORD)], Limits())
+        Contract.of(ChatParams(tools=[Tool("echo", None, WORD)]), Limits())

@@ -1,15 +1,19 @@
 """llama.cpp under the step loop, against transformers on the same weights."""
 
+import functools
+import os
 import random
+import shutil
+from pathlib import Path
 
+import psutil
 import pytest
 
 from pharia_host.caller import Caller
-from pharia_host.engine.guessing.costs import StepCosts
-from pharia_host.engine.guessing.experience import Experience
 from pharia_host.engine.jobs import Sampling, ScoreTokens
+from pharia_host.engine.speculation import DraftHistory, StepCosts
 from tests.engine.reference import Reference, engine_for, generate, reply, tokens
-from tests.support.checkpoints import hub_folder, tiny_checkpoint
+from tests.support.checkpoints import HYBRIDS, hub_folder, tiny_checkpoint
 from tests.support.gguf_files import convert, unpacked
 
 pytestmark = pytest.mark.services
@@ -23,7 +27,8 @@ ARCHITECTURES = {
         "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
     },
     "mamba": {"state_size": 16, "intermediate_size": 128, "initializer_range": 0.05, **NO_HEADS},
-    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "lfm2": HYBRIDS["lfm2"],
+    "granitemoehybrid": HYBRIDS["granitemoehybrid"],
 }
 
 
@@ -58,6 +63,9 @@ def models(tmp_path_factory):
         if name not in made:
             folder = tmp_path_factory.mktemp(name)
             tiny_checkpoint(folder, name, tokenizer=hub_folder(), **ARCHITECTURES[name])
+            if name == "granitemoehybrid":  # The converter knows only the published spelling.
+                config = folder / "config.json"
+                config.write_text(config.read_text().replace("full_attention", "attention"))
             split = ["--split-max-tensors", "8"] * (name == "llama")
             made[name] = Model(folder, convert(folder, *split), 0.02)
         return made[name]
@@ -66,9 +74,9 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture
-def reckless_guesses(monkeypatch):
+def reckless_drafts(monkeypatch):
     monkeypatch.setattr(StepCosts, "observe", lambda *_: None)
-    monkeypatch.setattr(Experience, "hit_rate", lambda *_: 0.9)
+    monkeypatch.setattr(DraftHistory, "hit_rate", lambda *_: 0.9)
 
 
 def test_smollm_at_f16_has_the_logprobs_of_its_checkpoint_alone_and_in_a_batch(smol_gguf):
@@ -85,7 +93,7 @@ def test_smollm_at_f16_has_the_logprobs_of_its_checkpoint_alone_and_in_a_batch(s
         model.check(engine, job)
 
 
-@pytest.mark.usefixtures("reckless_guesses")
+@pytest.mark.usefixtures("reckless_drafts")
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -113,7 +121,7 @@ def test_jobs_that_come_and_go_at_random_are_each_computed_rightly(models, name,
             engine.cancel(submitted.popitem()[0])
     for job, answers in zip(submitted.values(), engine.wait(*submitted), strict=True):
         model.check_answers(job, answers)
-    assert (engine.stats.cached_tokens > 0) == (name in ("llama", "olmo3"))
+    assert engine.stats.cached_tokens > 0
 
 
 @pytest.mark.parametrize("name", ["llama", "olmo3", "lfm2"])
@@ -126,25 +134,83 @@ def test_the_cache_grows_and_is_compacted_under_a_running_reply(models, name):
     model.check(engine, generate(tokens(400, 1), 2, logprobs=0))
 
 
-def test_a_prefix_is_reused_within_its_namespace_only(models, monkeypatch):
-    from pharia_host.engine.networks.ggml.context import LlamaContext
+@pytest.fixture
+def costs(models, monkeypatch):
+    """For a model, a function that checks a prompt and counts the tokens that were computed."""
+    from pharia_host.engine.networks.ggml.library import LlamaContext
 
-    engine, computed, decode = models("llama").engine(), [], LlamaContext.decode
+    computed, decode = [], LlamaContext.decode
     monkeypatch.setattr(
         LlamaContext, "decode", lambda self, e: computed.extend(e) or decode(self, e)
     )
 
-    def cost(prompt, namespace):
+    def cost(name, engine, prompt, namespace=""):
         computed.clear()
-        engine.run(generate(prompt, 1, caller=Caller(namespace)))
+        models(name).check(engine, generate(prompt, 1, logprobs=0, caller=Caller(namespace)))
         return len(computed)
 
-    text = tokens(70)
+    return lambda name: functools.partial(cost, name, models(name).engine())
+
+
+@pytest.mark.parametrize("name", ["mamba", "lfm2", "granitemoehybrid"])
+def test_a_recurrent_model_goes_on_from_where_two_prompts_parted(costs, name):
+    cost, instructions = costs(name), tokens(21)
+    assert [cost(instructions + tokens(7, seed)) for seed in (1, 2, 3, 4)] == [28, 28, 7, 7]
+    assert cost(instructions + tokens(7, 1), "other") == 28
+
+
+def test_pages_that_a_gpu_holds_are_parked_only_as_far_as_ordinary_memory_goes(costs, monkeypatch):
+    from pharia_host.engine.networks.ggml import network
+
+    def with_a_gpu(self, cache_size):
+        with monkeypatch.context() as patch:
+            patch.setattr(self, "_gpus", ["large"])
+            patch.setattr(network, "free_memory", lambda _: 1 << 30)
+            patch.setattr(network, "ordinary_cache_size", lambda: 6 * 16 * self._cell_size)
+            return allocate(self, cache_size)
+
+    allocate = network.GgmlNetwork.allocate
+    monkeypatch.setattr(network.GgmlNetwork, "allocate", with_a_gpu)
+    cost = costs("llama")
+    assert [cost(tokens(70, seed)) for seed in (1, 2)] == [70, 70]
+    assert cost(tokens(3, 3)) == 3
+    # Of the first prompt's four full pages, two had to go.
+    assert cost(tokens(70, 1)) == 70 - 2 * 16
+
+
+@pytest.mark.parametrize(("kinds", "chosen"), [([0, 2, 1, 1], [2, 3]), ([0, 2], [1]), ([0], [])])
+def test_an_integrated_gpu_is_used_only_without_a_discrete_one(monkeypatch, kinds, chosen):
+    from pharia_host.engine.networks.ggml import library
+
+    functions = {"count": lambda: len(kinds), "get": int, "type": kinds.__getitem__}
+    monkeypatch.setattr(library, "bind", lambda name, *_: functions[name.rpartition("_")[2]])
+    assert library.gpus() == chosen
+
+
+def test_a_prefix_is_reused_within_its_namespace_only(costs):
+    cost, text = costs("llama"), tokens(70)
     assert cost(text, "a") == 70
     assert cost([*text[:60], 1, 2], "a") == 2
     assert cost(text, "b") == 70
     # By now its four full pages are parked.
     assert cost(text, "a") == 6
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_file_that_is_written_over_never_changes_an_answer(models, tmp_path, monkeypatch, fits):
+    model, job = models("lfm2"), generate(tokens(20), logprobs=0)
+    file = Path(shutil.copy(model.file, tmp_path))
+    if not fits:
+        memory = psutil.virtual_memory()._replace(available=1)
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    engine = engine_for(unpacked(model.file), gguf=file)
+    with file.open("r+b") as stream:
+        stream.seek(-200_000, os.SEEK_END)
+        stream.write(bytes(200_000))
+    if fits:
+        model.check(engine, job)
+    else:
+        assert "was written to while in use" in str(engine.run(job)[0][0])
 
 
 def test_a_failed_step_fails_its_jobs_and_the_next_are_right(models, monkeypatch):

@@ -11,14 +11,18 @@ from starlette.requests import ClientDisconnect
 
 from pharia_skill.csi import CsiError
 
-from ...errors import InvalidRequest, NotFound, Unsatisfied
-from ...models.aliases import UnknownModel
+from ...errors import InvalidRequest, NotFound, PromptTooLong, Unsatisfied
+from ...inference.service import UnknownModel
 from ..transport import error_headers, error_status, for_caller, json_response
 
 STATELESS = "This host stores no responses: send the whole conversation as `input`."
 
 _TYPES = {401: "authentication_error", 403: "permission_error"}
-_CODES: dict[type, str] = {UnknownModel: "model_not_found", Unsatisfied: "constraint_unsatisfied"}
+_CODES: dict[type, str] = {
+    UnknownModel: "model_not_found",
+    Unsatisfied: "constraint_unsatisfied",
+    PromptTooLong: "context_length_exceeded",
+}
 
 
 class BadParameter(InvalidRequest):

@@ -23,7 +23,7 @@ from pharia_skill.csi.inference import (
 )
 from pharia_skill.csi.wire import dumps
 
-from .constraints import Table
+from .bodies import Table
 
 # OpenAI's stand-in for minus infinity, which JSON lacks.
 _IMPOSSIBLE = -9999.0

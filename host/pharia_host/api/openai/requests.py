@@ -14,22 +14,24 @@ from pharia_skill.csi.inference import (
     ToolCall,
 )
 
-from ...chat.siblings import changed
 from ...config.limits import Limits
 from ...errors import InvalidRequest
+from ...inference.model import changed
 from .bodies import (
     BodyPart,
     Effort,
     FunctionDefinition,
     ParsedArguments,
+    Parts,
     RequestBody,
     SampledBody,
+    Table,
+    read_constraint,
     read_effort,
     read_logprobs,
     read_tool_choice,
+    with_content,
 )
-from .constraints import Table, read_constraint
-from .content import Parts, with_content
 from .errors import BadParameter
 
 MAX_CHOICES = 128
@@ -75,6 +77,7 @@ class Generation(SampledBody):
     stream_options: _StreamOptions = _StreamOptions()
     response_format: Table | None = None
     so_args: Table | None = None
+    locale: str | None = None
 
     def _shared(self) -> Table:
         if self.stream and self.n > 1:
@@ -83,7 +86,7 @@ class Generation(SampledBody):
             "max_tokens": self.max_tokens,
             "stop": self.stop,
             "response_format": read_constraint(self.response_format, self.so_args),
-            "seed": self.seed,
+            "locale": self.locale,
         }
 
     def _choices(self, first: Request) -> list[Request]:

@@ -23,7 +23,7 @@ from pharia_skill.csi.inference import (
 )
 
 from ...config.limits import Limits
-from ...models.aliases import UnknownModel
+from ...inference.service import UnknownModel
 from ..state import AccessDep, CsiDep, HostDep
 from ..transport import (
     EventStream,
@@ -36,11 +36,10 @@ from ..transport import (
     until_hang_up,
 )
 from . import replies
-from .constraints import Table
+from .bodies import Table
 from .errors import BadParameter, OpenAiRoute, error_body
 from .requests import ChatBody, CompletionBody, EmbeddingBody, Generation
-from .responses.input import ResponseBody
-from .responses.output import ResponseWriter
+from .responses import ResponseBody, ResponseWriter
 
 router = APIRouter(prefix="/v1", tags=["openai"], route_class=OpenAiRoute)
 
@@ -49,7 +48,7 @@ Reply = TypeVar("Reply", ChatResponse, Completion)
 
 
 def _example(**body: object) -> Table:
-    return json_body({"type": "object", "examples": [{"model": "default", **body}]})
+    return json_body({"model": "default", **body})
 
 
 @router.post(
@@ -71,8 +70,7 @@ async def create_chat_completion(request: Request, host: HostDep, csi: CsiDep) -
 @router.post("/responses", openapi_extra=_example(input="Hello!"))
 async def create_response(request: Request, csi: CsiDep) -> Response:
     """Answer a conversation in the form of the Responses API. Nothing is stored."""
-    chat, settings, streams = await read_json(request, _read_response)
-    writer = ResponseWriter(settings)
+    chat, writer, streams = await read_json(request, _read_response)
     if streams:
         return await _stream(request, csi.stream("chat_stream", chat), writer.frames, writer.fail)
     response = await until_hang_up(request.receive, csi.one("chat", chat))
@@ -125,9 +123,9 @@ def _read_chat(limits: Limits, given: object) -> tuple[ChatBody, list[ChatReques
     return body.model_copy(update={"messages": []}), body.requests(limits)
 
 
-def _read_response(given: object) -> tuple[ChatRequest, Table, bool]:
+def _read_response(given: object) -> tuple[ChatRequest, ResponseWriter, bool]:
     body = ResponseBody.read(given)
-    return body.request(), body.settings(), body.stream
+    return body.request(), ResponseWriter(body.settings(), body.call_names()), body.stream
 
 
 def _models(host: HostDep, access: AccessDep) -> dict[str, Table]:

@@ -1,8 +1,8 @@
 // One CSI call: a row of the timeline, which opens to what was asked and answered.
 import { duration, element } from "./dom.js";
-import { parse, pretty } from "./json.js";
-import { showQuotes, sourcesOf } from "./quotes.js";
-import { showValue } from "./values.js";
+import { imageData, picture } from "./files.js";
+import { pretty } from "./json.js";
+import { quotesOf, showQuotes } from "./quotes.js";
 
 export const nameOf = (call) => [call.function, call.subject].filter(Boolean).join(" ");
 export const numberOf = (value) => Number(JSON.stringify(value));
@@ -13,13 +13,20 @@ const part = (title, content, open = true) =>
 const block = (text) => element("pre", { className: "block", tabIndex: 0 }, text);
 const card = (caption, ...content) => element("div", { className: "card" }, element("small", {}, caption), ...content);
 
-function message(turn) {
+function image(file, input) {
+  const data = imageData(file, input);
+  const caption = `${file.name} ${file.data}${data === undefined ? ", which is too large to show here" : ""}`;
+  return element("div", {}, data && picture(file.name, data), element("small", {}, caption));
+}
+
+function message(turn, input) {
   // What stands for the items that were left out of a long list.
   if (typeof turn === "string") return card(turn);
   const calls = listed(turn.tool_calls).map((call) => `→ ${call.name}(${JSON.stringify(call.arguments ?? {})})`);
   return card(
     turn.role,
     turn.reasoning_content && element("div", { className: "text reasoning" }, turn.reasoning_content),
+    listed(turn.images).map((file) => image(file, input)),
     turn.content && element("div", { className: "text" }, turn.content),
     ...calls.map((text) => element("div", { className: "tool" }, text)),
   );
@@ -43,26 +50,19 @@ function attemptParts(attempts) {
   });
 }
 
-function quotesPart(request, result) {
-  try {
-    const { quotes } = showValue(parse(result.message.content), request.params.response_format.schema);
-    return quotes.length > 0 && part("Quotes", showQuotes(quotes, sourcesOf(request)));
-  } catch {
-    return false; // The reply has no schema, or was cut off.
-  }
-}
-
-function parts({ function: name, details: { request, result, attempts = [], omitted } }) {
+function parts(call, input) {
+  const { function: name, details: { request, result, attempts = [], omitted } } = call;
   if (omitted) return [element("p", {}, omitted)];
   const json = (title, value, open) => value !== undefined && part(title, block(pretty(value)), open);
   if (Array.isArray(request?.messages)) {
     const { message: reply, ...assessment } = result ?? {};
+    const quotes = quotesOf(call, input);
     return [
-      part("Messages", request.messages.map(message)),
+      part("Messages", request.messages.map((turn) => message(turn, input))),
       json("Parameters", request.params, false),
       ...attemptParts(attempts),
       reply && part("Reply", message(reply), !attempts.length),
-      quotesPart(request, result),
+      quotes.length > 0 && part("Quotes", showQuotes(quotes)),
       (assessment.confidence || assessment.closed) && json("Confidence", assessment, false),
     ];
   }
@@ -77,10 +77,14 @@ function parts({ function: name, details: { request, result, attempts = [], omit
   return [json("Request", request ?? undefined), ...attemptParts(attempts), json("Result", result)];
 }
 
-/** The bar is placed by the timeline's CSS variable `--total`. */
-export function showCall(call) {
+function noteOf({ isOpen, error, finish_reason: reason, status }) {
+  return isOpen ? "not finished" : error ? "failed" : reason === "length" ? "cut off by max_tokens" : status;
+}
+
+/** The bar is placed by the timeline's CSS variable `--total`. `input` is the run's. */
+export function showCall(call, input) {
   const [start, seconds] = [numberOf(call.start), numberOf(call.seconds)];
-  const note = call.error ? "failed" : call.finish_reason === "length" ? "cut off by max_tokens" : call.status;
+  const note = noteOf(call);
   const bar = element("span", { className: "bar", title: `Started at ${duration(start)}` });
   bar.style.setProperty("--start", start);
   bar.style.setProperty("--seconds", seconds);
@@ -94,7 +98,7 @@ export function showCall(call) {
   );
   const node = element("details", { className: call.error ? "call failed" : "call" }, summary);
   const error = call.error && element("pre", { className: "failed" }, call.error);
-  const fill = () => node.append(element("div", { className: "inside" }, error, parts(call)));
+  const fill = () => node.append(element("div", { className: "inside" }, error, parts(call, input)));
   node.addEventListener("toggle", fill, { once: true });
   return node;
 }

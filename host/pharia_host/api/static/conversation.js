@@ -50,11 +50,18 @@ export function buildConversation(schema, value, memory) {
   const isResent = style.field === "messages";
   const own = [style.field, ...(style.approves ? ["approvals"] : [])];
   let others = buildForm(schema, value, own);
-  let turns = isResent ? [...value.messages] : (memory.turns ?? []);
-  let pending = memory.pending ?? [];
-  let decisions = new Map(style.approves ? Object.entries(value.approvals ?? {}) : []);
+  // Each conversation has its `turns`, its `pending` calls, and the decisions that were `sent` with no reply yet.
+  const nameOf = () => (isResent ? "" : JSON.stringify(others.read(() => {}).conversation ?? ""));
+  let name, turns, pending, sent, decisions, sending;
+  const open = () => {
+    name = nameOf();
+    ({ turns = [], pending = [], sent = {} } = member(memory.conversations, name) ?? {});
+    decisions = new Map(Object.entries(sent));
+  };
+  open();
+  if (isResent) turns = [...value.messages];
+  decisions = new Map([...Object.entries((style.approves && value.approvals) || {}), ...decisions]);
   if ([...decisions.keys()].some((id) => !pending.some((call) => call.id === id))) return undefined;
-  let sending;
 
   const composer = element("textarea", { id: "composer", rows: 2, ariaLabel: "Message" });
   composer.placeholder = "Enter sends, Shift+Enter adds a line";
@@ -72,7 +79,7 @@ export function buildConversation(schema, value, memory) {
       others.node.replaceWith(renamed.node);
       others = renamed;
     }
-    [turns, pending, decisions] = [[], [], new Map()];
+    [name, turns, pending, sent, decisions] = [nameOf(), [], [], {}, new Map()];
     draw();
     composer.focus();
   });
@@ -87,16 +94,22 @@ export function buildConversation(schema, value, memory) {
       return button(label, decide, { ariaPressed: String(decisions.get(call.id) === yes) });
     };
     const asked = element("pre", {}, `${call.name}(${JSON.stringify(call.arguments ?? {})})`);
-    const answers = element("div", { className: "actions" }, answer("Approve", true), answer("Decline", false));
-    return element("li", { className: "turn approval" }, element("small", {}, "waits for your approval"), asked, answers);
+    // A decision that was sent may have been acted on, even if its run was stopped.
+    const isSent = Object.hasOwn(sent, call.id);
+    const state = isSent ? `${sent[call.id] ? "approved" : "declined"}, with no reply yet` : "waits for your approval";
+    const answers = isSent ? answer("Get the reply", sent[call.id]) : [answer("Approve", true), answer("Decline", false)];
+    const actions = element("div", { className: "actions" }, answers);
+    return element("li", { className: "turn approval" }, element("small", {}, state), asked, actions);
   }
 
   function draw(unsettled = []) {
-    Object.assign(memory, { pending, turns: isResent ? undefined : turns });
+    const isEmpty = !turns.length && !pending.length;
+    const kept = isEmpty ? undefined : { pending, sent, turns: isResent ? undefined : turns };
+    memory.conversations = { ...memory.conversations, [name]: kept };
     const questions = sending || !style.approves ? [] : pending.map(question);
     log.replaceChildren(...[...turns, ...unsettled].map(bubble), ...questions);
     log.scrollTop = log.scrollHeight;
-    restart.hidden = !turns.length && !pending.length;
+    restart.hidden = isEmpty;
     restart.disabled = Boolean(sending);
   }
 
@@ -112,6 +125,7 @@ export function buildConversation(schema, value, memory) {
   /** Gives the function to call whenever `run` has changed. A turn stays only if its run is done. */
   function follow(run) {
     sending = read(() => {});
+    sent = Object.fromEntries(decisions);
     const content = composer.value;
     const decided = pending.filter(({ id }) => decisions.has(id));
     const verdict = ({ id, name }) => `${decisions.get(id) ? "Approved" : "Declined"}: ${name}`;
@@ -122,13 +136,21 @@ export function buildConversation(schema, value, memory) {
       const replies = reply.texts.map((text) => ({ role: style.agent, content: text }));
       const added = [...said.map((text) => ({ role: "user", content: text })), ...replies];
       if (!run.outcome) return draw(added);
-      if (run.outcome === "Done") [turns, pending] = [[...turns, ...added], reply.pending];
+      if (run.outcome === "Done") [turns, pending, sent] = [[...turns, ...added], reply.pending, {}];
       else composer.value = content + composer.value;
-      [sending, decisions] = [undefined, new Map()];
+      [sending, decisions] = [undefined, new Map(Object.entries(sent))];
       draw();
+      followName();
     };
   }
 
+  function followName() {
+    if (sending || nameOf() === name) return;
+    open();
+    draw();
+  }
+
   draw();
-  return { node: element("div", { className: "conversation" }, others.node, log, composer, restart), read, follow };
+  const node = element("div", { className: "conversation", oninput: followName }, others.node, log, composer, restart);
+  return { node, read, follow };
 }

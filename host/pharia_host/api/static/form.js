@@ -3,7 +3,7 @@
 import { button, element } from "./dom.js";
 import { INPUTS } from "./inputs.js";
 import { member } from "./json.js";
-import { blank, initial, optionsOf, unfinished, unfinishedKind, valuesOf, variantFor, variants } from "./schema.js";
+import { blank, initial, mayBeEmpty, optionsOf, unfinished, unfinishedKind, valuesOf, variantFor, variants } from "./schema.js";
 
 const NOTHING = { null: null, absent: undefined };
 const LABELS = { absent: "leave out", json: "JSON", map: "dictionary" };
@@ -51,7 +51,8 @@ function field(schema, value, { root, name, optional, remove }) {
   const build = (variant, given) => (INPUTS[variant.kind] ?? GROUPS[variant.kind])(variant, given, { root, name });
   const controls = new Map();
   const [first] = options;
-  let control;
+  // The variant that `control` is for. It stays while an empty input stands for null.
+  let typed, control;
 
   function mark() {
     const isNothing = chosen.kind in NOTHING;
@@ -62,6 +63,7 @@ function field(schema, value, { root, name, optional, remove }) {
   }
 
   function show(given) {
+    typed = chosen.kind in NOTHING ? first : chosen;
     if (chosen.kind in NOTHING) {
       // An empty input stays, and to type in it gives the field a value.
       control = first.kind in INPUTS ? build(first, first.kind === "text" ? "" : unfinished(first.kind)) : undefined;
@@ -84,8 +86,8 @@ function field(schema, value, { root, name, optional, remove }) {
   slot.oninput = ({ target }) => {
     if (target !== control?.input) return;
     const none = options.find((option) => option.kind === "null");
-    if (chosen.kind in NOTHING) controls.set((chosen = first), control);
-    else if (none && chosen === first && ["integer", "number"].includes(chosen.kind) && !target.value) chosen = none;
+    controls.set(typed, control);
+    chosen = none && !mayBeEmpty(typed) && !target.value.trim() ? none : typed;
     mark();
   };
   show(value);

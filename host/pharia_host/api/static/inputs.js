@@ -1,5 +1,6 @@
 // The inputs for single values. Each is { node, input, read }, and `read` tells `refuse` why it has no value.
-import { counted, element } from "./dom.js";
+import { element } from "./dom.js";
+import { describeFile, picture } from "./files.js";
 import { exactNumber, parse, pretty, same } from "./json.js";
 import { optionsOf, unfinished, unfinishedKind, withoutMarkers } from "./schema.js";
 
@@ -64,12 +65,10 @@ let reading = Promise.resolve();
 /** Settles when every file that was picked has been read. */
 export const filesRead = () => reading;
 
-export const describeFile = ({ name, data }) =>
-  `${name} (${counted(Math.floor((data.replace(/=+$/, "").length * 3) / 4), "byte")})`;
-
 function file(_, value) {
   const input = element("input", { type: "file" });
-  const caption = element("span", {}, unfinishedKind(value) ? "Choose a file, or drop one here" : describeFile(value));
+  const shown = (otherwise) => (unfinishedKind(value) ? [otherwise] : [describeFile(value), picture(value.name, value.data)]);
+  const caption = element("span", {}, shown("Choose a file, or drop one here"));
   input.onchange = () => {
     const [picked] = input.files;
     if (!picked) return;
@@ -77,7 +76,7 @@ function file(_, value) {
     const done = new Promise((resolve) => (reader.onloadend = resolve)).then(() => {
       const url = reader.result;
       value = url ? { name: picked.name, data: url.split(";base64,")[1] ?? "" } : unfinished("file");
-      caption.textContent = url ? describeFile(value) : `${picked.name} cannot be read. ${reader.error?.message ?? ""}`;
+      caption.replaceChildren(...shown(`${picked.name} cannot be read. ${reader.error?.message ?? ""}`));
       // So that the same file can be picked again after an edit.
       input.value = "";
     });

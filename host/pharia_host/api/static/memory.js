@@ -1,4 +1,4 @@
-// What this tab remembers of each skill: its metadata, its input, its runs and its cases.
+// What this tab remembers of each skill: its metadata, its input, its conversations and its runs.
 import { parse } from "./json.js";
 
 // The number is the format's version.
@@ -9,7 +9,7 @@ const skills = new Map(parse(sessionStorage.getItem(KEY) ?? "[]"));
 for (const run of [...skills.values()].flatMap(({ runs }) => runs)) run.outcome ??= "Stopped";
 
 export function memoryOf(skill) {
-  if (!skills.has(skill)) skills.set(skill, { runs: [], cases: [], count: 0 });
+  if (!skills.has(skill)) skills.set(skill, { runs: [], count: 0 });
   return skills.get(skill);
 }
 
@@ -31,7 +31,6 @@ export function persist() {
     ...memory,
     draft: Object.fromEntries(Object.entries(memory.draft ?? {}).filter(([, value]) => isSmall(value))),
     typedJson: isSmall(memory.typedJson) ? memory.typedJson : undefined,
-    cases: memory.cases.filter(isSmall),
   });
   attempt(entries.map(([skill, memory]) => [skill, shrunk(memory)]), 0);
 }

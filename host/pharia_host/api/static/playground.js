@@ -8,6 +8,10 @@ import { filesRead } from "./inputs.js";
 import { memoryOf, persist } from "./memory.js";
 import { record, Results } from "./results.js";
 
+const NO_SKILLS = "No skills yet. Make one in the served folder with: pharia-skill new NAME";
+const NONE_FOR_TOKEN =
+  "There is no skill in the namespaces that this token may use. The host's access.tokens names them, under `namespaces`.";
+
 // The chosen skill: { skill, memory, loaded }, then its `editor`, its `results`, and `running` to abort a run.
 let chosen = null;
 let refreshes = 0;
@@ -38,7 +42,7 @@ function choose() {
   say(byId("notice"), null);
   if (memory.metadata) chosen.editor = new Editor(memory);
   if (memory.runs.length) showRun(memory.runs.at(-1));
-  showCases(skill, memory);
+  showCases(skill);
   markChosen();
   enableButtons();
   chosen.loaded = load(chosen);
@@ -66,7 +70,7 @@ async function refresh() {
     if (turn !== refreshes) return;
     list(skills);
     if (chosen) return;
-    if (!skills.length) throw new Error("No skills yet. Make one in the served folder with: pharia-skill new NAME");
+    if (!skills.length) throw new Error(byId("token").value.trim() ? NONE_FOR_TOKEN : NO_SKILLS);
     history.replaceState(null, "", `#${encodeURI(skills[0])}`);
     choose();
   } catch (error) {
@@ -169,7 +173,7 @@ byId("reuse").onclick = () => {
   chosen.editor.restore(chosen.results.run.body);
   byId("call").scrollIntoView();
 };
-byId("save-case").onclick = () => saveCase(chosen.skill, chosen.memory, chosen.results.run);
+byId("save-case").onclick = () => saveCase(chosen.skill, chosen.results.run);
 byId("token").value = sessionStorage.getItem("token") ?? "";
 byId("token").onchange = () => {
   sessionStorage.setItem("token", byId("token").value);

@@ -1,8 +1,16 @@
 // Highlights quotes in the texts that they were copied from. JSON has no offsets, so they are found again here.
 import { element } from "./dom.js";
-import { isObject } from "./json.js";
+import { isObject, parse } from "./json.js";
+import { showValue } from "./values.js";
 
 const CONTEXT = 240;
+// How the host marks what it cut out of a long text or list.
+const GAP = /\[… [\d,]+ (?:characters|items) left out\]/;
+const LOST = {
+  cut: "Quoted from a part of a long text that the host leaves out of a call's details",
+  unseen: "Not in the input. Only an admin is shown the other texts that a model reads, such as a file's pages",
+  unasked: "In no text that a model was asked to quote from, and not in the input",
+};
 
 /** Every string in `value`, as { name, text }. */
 export function stringsOf(value, name = "") {
@@ -11,27 +19,74 @@ export function stringsOf(value, name = "") {
   return isObject(value) ? Object.entries(value).flatMap(([key, inner]) => stringsOf(inner, `${name}.${key}`)) : [];
 }
 
-/** What a quote in the reply to a chat `request` could copy from. */
-export function sourcesOf(request) {
-  const { messages, params } = request ?? {};
-  if (Array.isArray(params?.sources)) return params.sources.map((text, at) => ({ name: `source ${at}`, text }));
-  const quotable = (Array.isArray(messages) ? messages : []).filter(({ role }) => role === "user" || role === "tool");
-  return quotable.map(({ role, content }) => ({ name: `${role} message`, text: content ?? "" }));
+/** What the reply to a chat `request` could copy from. A text of the input comes whole, and under its own name. */
+function sourcesOf({ messages, params }, given) {
+  const quotable = ({ role }) => role === undefined || role === "user" || role === "tool";
+  const sources = Array.isArray(params.sources)
+    ? params.sources.map((text, at) => ({ name: `source ${at}`, text }))
+    : messages.filter(quotable).map((turn) => ({ name: `${turn.role} message`, text: turn.role ? (turn.content ?? "") : turn }));
+  return sources.map((source) => {
+    const [head, tail] = source.text.split(GAP);
+    const isIt = ({ text }) => (tail ? text.startsWith(head) && text.endsWith(tail) : text === source.text);
+    return given.find(isIt) ?? source;
+  });
 }
 
-// The SDK's rule: the first place where it stands as a word of its own or, failing that, the first at all.
-function find(quote, sources) {
+// The SDK's rule: the places where it stands as a word of its own or, failing that, all of them.
+function placesOf(quote, sources) {
   const isSeamless = (text, at) => /^[\p{L}\p{N}]{2}$/u.test(text.substring(at - 1, at + 1));
-  let first;
+  const places = [];
   for (const source of sources) {
-    const { text } = source;
-    for (let start = text.indexOf(quote); start >= 0; start = text.indexOf(quote, start + quote.length)) {
-      const place = { source, start, end: start + quote.length };
-      if (!isSeamless(text, start) && !isSeamless(text, place.end)) return place;
-      first ??= place;
+    for (let start = source.text.indexOf(quote); start >= 0; start = source.text.indexOf(quote, start + quote.length)) {
+      places.push({ source, start, end: start + quote.length });
     }
   }
-  return first;
+  const words = places.filter(({ source: { text }, start, end }) => !isSeamless(text, start) && !isSeamless(text, end));
+  return words.length ? words : places;
+}
+
+/** Gives each quote one of the `candidates(text)`. Words that are quoted again get the next one. */
+function assign(quotes, candidates) {
+  const found = new Map();
+  return quotes.map((quote) => {
+    if (!found.has(quote.text)) found.set(quote.text, { places: candidates(quote.text), taken: 0 });
+    const words = found.get(quote.text);
+    return { ...words.places[words.taken++ % words.places.length], ...quote };
+  });
+}
+
+const inputTexts = new WeakMap();
+
+/** The same objects each time, so that the quotes of several calls meet in one text. */
+function textsOf(input) {
+  if (typeof input !== "object" || input === null) return stringsOf(input);
+  if (!inputTexts.has(input)) inputTexts.set(input, stringsOf(input));
+  return inputTexts.get(input);
+}
+
+/** The quotes in a chat's reply, each with its `source`, `start` and `end`, or with why it is `lost`. */
+export function quotesOf({ details: { request, result } = {} }, input) {
+  let quotes;
+  try {
+    ({ quotes } = showValue(parse(result.message.content), request.params.response_format.schema));
+  } catch {
+    return []; // The reply has no schema, or was cut off.
+  }
+  const sources = sourcesOf(request, textsOf(input));
+  return assign(quotes, (text) => placesOf(text, sources)).map((quote) => (quote.source ? quote : { ...quote, lost: LOST.cut }));
+}
+
+/** The quotes of an output, each where the call that wrote it found it, or else in the input. */
+export function placeQuotes(quotes, calls, input) {
+  const written = Map.groupBy(calls.flatMap((call) => quotesOf(call, input)), ({ text }) => text);
+  const isCut = calls.some(({ details }) => details?.omitted || GAP.test(details?.result?.message?.content));
+  const lost = !calls.length ? LOST.unseen : isCut ? LOST.cut : LOST.unasked;
+  const candidates = (text) => {
+    const copied = written.get(text) ?? [];
+    const given = copied.some(({ source }) => source) ? [] : placesOf(text, textsOf(input));
+    return given.length ? given : copied.length ? copied : [{ lost }];
+  };
+  return assign(quotes, candidates);
 }
 
 function highlighted(text, places) {
@@ -46,13 +101,12 @@ function highlighted(text, places) {
   });
 }
 
-/** `groups` are lists of sources. A quote is looked for in a group only if the earlier ones lack it. */
-export function showQuotes(quotes, ...groups) {
-  const placed = quotes.map((quote) => ({ ...quote, ...groups.map((group) => find(quote.text, group)).find(Boolean) }));
-  return [...Map.groupBy(placed, ({ source }) => source)].map(([source, places]) => {
+export function showQuotes(placed) {
+  return [...Map.groupBy(placed, ({ source, lost }) => source ?? lost)].map(([source, places]) => {
     const legend = places.slice(0, 20).map(({ path, tint }) => element("span", { className: `chip ${tint}` }, path));
-    const caption = source ? `Quoted from ${source.name}` : "Not found in the texts at hand";
-    const text = source && element("blockquote", {}, highlighted(source.text, places));
-    return element("figure", { className: "source" }, element("figcaption", {}, caption, legend), text);
+    const isLost = typeof source === "string";
+    const caption = element("figcaption", {}, isLost ? source : `Quoted from ${source.name}`, legend);
+    const text = !isLost && element("blockquote", {}, highlighted(source.text, places));
+    return element("figure", { className: "source" }, caption, text);
   });
 }

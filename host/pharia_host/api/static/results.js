@@ -1,11 +1,15 @@
 // Shows one run. A run is { number, body, preview, schema, events, seconds }, with an `outcome` once it has ended.
 import { numberOf, showCall } from "./calls.js";
 import { byId, duration, element } from "./dom.js";
-import { parse } from "./json.js";
-import { showQuotes, sourcesOf, stringsOf } from "./quotes.js";
+import { parse, same } from "./json.js";
+import { placeQuotes, showQuotes } from "./quotes.js";
 import { showValue } from "./values.js";
 
-export const callsOf = ({ events }) => events.filter(([name]) => name === "csi").map(([, call]) => call);
+const isCall = (name) => name === "csi" || name === "progress";
+
+/** In the order that they were made, which for concurrent ones is not the order in which they end. */
+export const callsOf = ({ events }) =>
+  events.filter(([name]) => isCall(name)).map(([, call]) => call).sort((a, b) => numberOf(a.start) - numberOf(b.start));
 
 /** A function's `output`, or a stream's `texts` and its last `payload`. */
 export function answerOf({ events }) {
@@ -27,8 +31,13 @@ export function outputOf(run) {
   return texts ? { text: texts.join("\n\n") || undefined, payload } : output;
 }
 
-/** Adds an event to a run. Pieces of one text are joined, so that a long stream takes little room. */
+/** Adds an event to a run. Pieces of one text are joined, and only the latest report of a call is kept. */
 export function record({ events }, name, data) {
+  if (isCall(name)) {
+    data.isOpen = name === "progress";
+    const earlier = events.findLastIndex(([, call]) => call.isOpen && same(call.start, data.start));
+    if (earlier >= 0) events.splice(earlier, 1);
+  }
   const [lastName, last] = events.at(-1) ?? [];
   if (name === lastName && "text" in data && "text" in last) last.text += data.text;
   else events.push([name, { ...data }]);
@@ -38,9 +47,12 @@ export class Results {
   #open = null;
   #total = 0;
   #unanswered = new Map();
+  #rows = new Map();
+  #input;
 
   constructor(run) {
     this.run = run;
+    this.#input = parse(run.body);
     for (const id of ["output", "sources", "error", "traceback", "printed", "timeline"]) byId(id).replaceChildren();
     for (const id of ["failure", "prints", "calls"]) byId(id).hidden = true;
     byId("results").hidden = false;
@@ -54,7 +66,7 @@ export class Results {
     else if (name === "reasoning") this.#write("text reasoning", data.text);
     else if (name === "message") this.#message(data);
     else if (name === "tool") this.#tool(data);
-    else if (name === "csi") this.#call(data);
+    else if (isCall(name)) this.#call(data);
     else if (name === "error") {
       byId("failure").hidden = false;
       byId("error").textContent = data.message;
@@ -86,12 +98,7 @@ export class Results {
   #value(value) {
     const { node, quotes } = showValue(value, this.run.schema);
     this.#add(node);
-    if (!quotes.length) return;
-    const given = stringsOf(parse(this.run.body));
-    const requests = callsOf(this.run).map(({ details }) => details?.request);
-    const quoting = requests.filter((request) => request?.params?.response_format).reverse();
-    const named = (source) => given.find(({ text }) => text === source.text) ?? source;
-    byId("sources").append(...showQuotes(quotes, quoting.flatMap(sourcesOf).map(named), given));
+    if (quotes.length) byId("sources").append(...showQuotes(placeQuotes(quotes, callsOf(this.run), this.#input)));
   }
 
   #message({ type, text, payload }) {
@@ -116,7 +123,13 @@ export class Results {
     }
     this.#total = Math.max(this.#total, numberOf(call.start) + numberOf(call.seconds));
     byId("timeline").style.setProperty("--total", this.#total);
-    byId("timeline").append(showCall(call));
+    const [start, row] = [numberOf(call.start), showCall(call, this.#input)];
+    const earlier = this.#rows.get(start);
+    this.#rows.set(start, Object.assign(row, { start, open: earlier?.open }));
+    if (earlier) return earlier.replaceWith(row);
+    let next = null;
+    for (let last = byId("timeline").lastChild; last?.start > start; last = last.previousSibling) next = last;
+    byId("timeline").insertBefore(row, next);
     byId("calls").hidden = false;
   }
 }

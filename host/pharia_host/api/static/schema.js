@@ -1,4 +1,5 @@
 // Reads a JSON Schema as a list of variants, each with the `kind` of input that it needs.
+import { isFile } from "./files.js";
 import { isNumber, isObject, member, same } from "./json.js";
 
 // A draft is the form's value, with a marker wherever what was typed is no value yet.
@@ -41,6 +42,10 @@ function kindOf(schema) {
 export const optionsOf = (schema) =>
   schema.enum ?? ("const" in schema ? [schema.const] : schema.type === "boolean" ? [false, true] : null);
 
+/** Whether an empty input is a value of this variant. It is none of a number, a date or a Decimal. */
+export const mayBeEmpty = ({ kind, format, label }) =>
+  !["integer", "number"].includes(kind) && !label && [undefined, "password", "file"].includes(format);
+
 export const valuesOf = (map) => Object.values(map.patternProperties ?? {})[0] ?? map.additionalProperties;
 
 /** The variant that shows `value` best, if any can show it whole. */
@@ -60,7 +65,7 @@ function fit(variant, value, root) {
     case "choice":
       return 2 * optionsOf(variant).some((option) => same(option, value));
     case "file":
-      return 2 * (typeof value?.name === "string" && typeof value.data === "string" && Object.keys(value).length === 2);
+      return 2 * isFile(value);
     case "text":
       return typeof value === "string";
     case "integer":

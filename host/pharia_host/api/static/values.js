@@ -1,10 +1,8 @@
 // Shows a JSON value. Its schema says which parts are quotes and files.
 import { button, download, element } from "./dom.js";
-import { describeFile } from "./inputs.js";
+import { bytesOf, describeFile, picture } from "./files.js";
 import { isObject, member } from "./json.js";
 import { valuesOf, variantFor, variants } from "./schema.js";
-
-const bytesOf = (base64) => Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
 
 /** Gives the `node`, and the `quotes` in it as { path, text, tint }. */
 export function showValue(value, schema) {
@@ -43,5 +41,7 @@ export function showValue(value, schema) {
   write(value, schema, "", "");
   add("");
   const saves = files.map((file) => button(`Download ${describeFile(file)}`, () => download(file.name, bytesOf(file.data))));
-  return { node: element("div", {}, node, saves.length > 0 && element("div", { className: "actions" }, saves)), quotes };
+  const pictures = files.map(({ name, data }) => picture(name, data));
+  const actions = saves.length > 0 && element("div", { className: "actions" }, saves);
+  return { node: element("div", {}, node, pictures, actions), quotes };
 }

@@ -10,9 +10,9 @@ from collections.abc import Collection
 from typing import Any
 from urllib.parse import unquote
 
+from pharia_skill.csi.subschemas import Table, list_at, resolve, table_at
+
 from .check import Location
-from .extensions import Table
-from .outline import resolve
 
 MOST_ALTERNATIVES = 64
 # Each alternative repeats all the properties, so a wide object gets fewer.
@@ -53,8 +53,7 @@ class Thinned:
         return tuple(map(str, at)) in self._broken
 
     def target(self, schema: Table) -> object:
-        reference = schema.get("$ref")
-        return resolve(self._whole, reference) if isinstance(reference, str) else None
+        return resolve(self._whole, schema.get("$ref"))
 
     def alternatives(self, schema: object) -> int:
         """An estimate, for the schema as it is given."""
@@ -62,8 +61,8 @@ class Thinned:
             return 1
         if id(schema) not in self._counted:
             self._counted[id(schema)] = 1
-            counts = [self.alternatives(part) for part in _listed(schema, "allOf")]
-            counts += (self.of_union(_listed(schema, key)) for key in _UNIONS)
+            counts = [self.alternatives(part) for part in list_at(schema, "allOf")]
+            counts += (self.of_union(list_at(schema, key)) for key in _UNIONS)
             counts += (1 + self.alternatives(then) for _, _, then in _dependencies(schema))
             counts += [self.alternatives(self.target(schema)), self.of_rule(schema)]
             counts += [self.of_negation(schema.get("not"))]
@@ -83,9 +82,9 @@ class Thinned:
         """A value can fail at any one of the properties that the schema names."""
         if not isinstance(schema, dict):
             return 1
-        names = {*_table(schema, "properties"), *map(str, _listed(schema, "required"))}
-        branches = [*_listed(schema, "anyOf"), *_listed(schema, "oneOf")]
-        parts = sum(map(self.of_negation, _listed(schema, "allOf")))
+        names = {*table_at(schema, "properties"), *map(str, list_at(schema, "required"))}
+        branches = [*list_at(schema, "anyOf"), *list_at(schema, "oneOf")]
+        parts = sum(map(self.of_negation, list_at(schema, "allOf")))
         return max(1, len(names) + parts) * math.prod(map(self.of_negation, branches))
 
 
@@ -108,7 +107,7 @@ class _Conjunction:
         for part, where in self._parts:
             for key in (*_INNER_TABLES, "$defs", "definitions"):
                 room = most if key in _INNER_TABLES else thinned.most
-                if table := _table(part, key):
+                if table := table_at(part, key):
                     part[key] = {
                         name: thinned.value(inner, (*where, key, name), room)
                         for name, inner in table.items()
@@ -118,7 +117,7 @@ class _Conjunction:
         if offered := self._offered():
             self._demanded.append({"properties": offered})
         if self._demanded:
-            kept["allOf"] = [*_listed(kept, "allOf"), *self._demanded]
+            kept["allOf"] = [*list_at(kept, "allOf"), *self._demanded]
         return kept
 
     def _conditions(self, schema: Table, at: Location) -> Table:
@@ -127,7 +126,7 @@ class _Conjunction:
         if (target := thinned.target(kept)) and not self._fits_one(thinned.alternatives(target)):
             self._write_out(kept.pop("$ref"), target)
         for key in _UNIONS:
-            if _listed(kept, key):
+            if list_at(kept, key):
                 self._union(kept, key, at)
         if "if" in kept and not self._rule_fits(kept):
             outcomes = {key: kept.pop(key) for key in ("then", "else") if key in kept}
@@ -140,7 +139,7 @@ class _Conjunction:
         if "not" in kept and not self._fits(thinned.of_negation(kept["not"])):
             self._drop("not")
             del kept["not"]
-        kept |= {key: dict(kept[key]) for key in _DEPENDENCIES if _table(kept, key)}
+        kept |= {key: dict(kept[key]) for key in _DEPENDENCIES if table_at(kept, key)}
         for key, name, then in _dependencies(schema):
             if not self._fits(1 + thinned.alternatives(then)):
                 self._drop(key, then)
@@ -149,7 +148,7 @@ class _Conjunction:
                 steps = given if isinstance(given, list) else [name]
                 if any(thinned.is_broken((*at, key, step)) for step in steps):
                     self._demanded.append(thinned.value(then, (*at, key, name), 1))
-        if parts := _listed(kept, "allOf"):
+        if parts := list_at(kept, "allOf"):
             kept["allOf"] = [
                 self._conditions(part, (*at, "allOf", index)) if isinstance(part, dict) else part
                 for index, part in enumerate(parts)
@@ -207,7 +206,7 @@ class _Conjunction:
         return count == 1 or self._count() * count <= most
 
     def _width(self) -> int:
-        return len(_table(self._parts[0][0], "properties")) or 1
+        return len(table_at(self._parts[0][0], "properties")) or 1
 
     def _count(self) -> int:
         return self._product * math.prod(1 + cases for cases in self._cases.values())
@@ -219,19 +218,19 @@ class _Conjunction:
 
     def _offered(self) -> Table:
         """A reply has only the properties that are declared, so those must not go with a rule."""
-        declared = {name for part, _ in self._parts for name in _table(part, "properties")}
+        declared = {name for part, _ in self._parts for name in table_at(part, "properties")}
         options: dict[str, list[Any]] = {}
         seen: set[int] = set()
         for schema in self._dropped:
             if isinstance(schema, dict) and id(schema) not in seen:
                 seen.add(id(schema))
                 self._dropped += (
-                    part for key in ("allOf", *_UNIONS) for part in _listed(schema, key)
+                    part for key in ("allOf", *_UNIONS) for part in list_at(schema, key)
                 )
                 self._dropped += [self._thinned.target(schema), *map(schema.get, ("then", "else"))]
-                for name in _listed(schema, "required"):
+                for name in list_at(schema, "required"):
                     options.setdefault(name, [])
-                for name, part in _table(schema, "properties").items():
+                for name, part in table_at(schema, "properties").items():
                     options.setdefault(name, []).append(part)
         return {
             name: self._thinned.value({"anyOf": parts}, ("",), 1) if parts else {}
@@ -243,9 +242,9 @@ class _Conjunction:
 def _switch(condition: object) -> str | None:
     """The property, if all that a condition does is to compare one with a constant."""
     if isinstance(condition, dict) and condition.keys() <= {"type", "properties", "required"}:
-        match list(_table(condition, "properties").items()):
+        match list(table_at(condition, "properties").items()):
             case [(name, {"const": _} | {"enum": [_]})]:
-                return name if _listed(condition, "required") in ([], [name]) else None
+                return name if list_at(condition, "required") in ([], [name]) else None
     return None
 
 
@@ -254,13 +253,5 @@ def _dependencies(schema: Table) -> list[tuple[str, str, object]]:
     return [
         (key, name, {"required": then} if isinstance(then, list) else then)
         for key in _DEPENDENCIES
-        for name, then in _table(schema, key).items()
+        for name, then in table_at(schema, key).items()
     ]
-
-
-def _listed(schema: Table, key: str) -> list[Any]:
-    return found if isinstance(found := schema.get(key), list) else []
-
-
-def _table(schema: Table, key: str) -> Table:
-    return found if isinstance(found := schema.get(key), dict) else {}

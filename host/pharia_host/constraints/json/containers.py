@@ -1,16 +1,19 @@
-"""The shapes of arrays and objects."""
+"""Lowers arrays and objects to shapes."""
 
 import dataclasses
+from collections.abc import Collection
 from itertools import combinations, product
 from typing import Protocol
 
 import jsonschema_rs
 from jsonschema_rs import CanonicalSchema, canonical
 
-from ..matching import GrammarError
-from ..regex.patterns import Pattern
+from pharia_skill.csi.subschemas import SchemaPlace, Table, table_at
+
+from ..lark import GrammarError
+from ..regex import Pattern
+from .grammar import is_possible
 from .numbers import integers
-from .outline import Outline
 from .shapes import (
     ENDLESS,
     Array,
@@ -26,7 +29,47 @@ from .shapes import (
     Tally,
     leaves,
 )
-from .strings import is_possible
+
+_NOTES = frozenset({"title", "description", "default", "examples", "$comment", "deprecated"})
+
+
+class Outline(SchemaPlace):
+    """What the author of a schema wrote about one place in the value, beyond what it means.
+
+    The canonical form keeps the meaning alone. A good reply also follows the order of the
+    properties, and adds nothing that the author did not think of. Validity never depends on this.
+    """
+
+    @property
+    def names_a_type(self) -> bool:
+        return any("type" in part for part in self.parts)
+
+    @property
+    def declares_properties(self) -> bool:
+        return bool(self.names)
+
+    @property
+    def invites_extras(self) -> bool:
+        """`true` says no more than leaving the keyword out, and many generators write it."""
+        given = (part.get("additionalProperties", False) for part in self.parts)
+        return any(extras is not False and not _is_free(extras) for extras in given)
+
+    def order(self, names: Collection[str]) -> list[str]:
+        """`names` in the author's order, with the declared properties that may hold anything."""
+
+        def fits(table: Table) -> bool:
+            return all(name in names or _is_free(table[name]) for name in table)
+
+        declared = [table_at(part, "properties") for part in self.parts]
+        # In a union, the tables that do not fit are those of other branches.
+        own = [name for table in declared if fits(table) for name in table]
+        others = [name for table in declared for name in table if name in names]
+        return list(dict.fromkeys([*own, *others, *names]))
+
+
+def _is_free(schema: object) -> bool:
+    return schema is True or (isinstance(schema, dict) and schema.keys() <= _NOTES)
+
 
 # llguidance keeps the values that were used in 64 bits.
 _MAX_DISTINCT = 64

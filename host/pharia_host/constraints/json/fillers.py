@@ -8,12 +8,9 @@ from decimal import Decimal
 from fractions import Fraction
 from weakref import WeakKeyDictionary
 
-from ..matching import GrammarError, is_satisfiable, start_matching
-from ..rules import Rules
-from .containment import allows, is_plain
-from .cursor import JsonCursor, Place, pointer_to
-from .entries import Container, Progress
-from .grammar import JsonGrammar, spell
+from ..lark import GrammarError, Rules, is_satisfiable, start_matching
+from .cursor import Container, JsonCursor, Place, Progress, pointer_to
+from .grammar import JsonGrammar, allows, is_plain, spell
 from .shapes import Leaf, Literals, Number, Object, Shape, String, leaves
 
 _KNOWN = WeakKeyDictionary[Shape, str]()
@@ -36,15 +33,6 @@ class Closure:
     following: Place
     changed: list[str]
     unwritten: int
-
-
-@dataclass(frozen=True)
-class TextEnding:
-    """What makes a text valid if it follows the offset `at`, and the values that it changes."""
-
-    at: int
-    text: str
-    changed: list[str]
 
 
 def filler(shape: Shape) -> str:
@@ -79,7 +67,9 @@ def string_closure(cursor: JsonCursor) -> Closure | None:
     if (start := cursor.string) is None or cursor.read == start + 1:
         return None
     spelled, place = cursor.text[start : cursor.read] + '"', cursor.place
-    valid = [leaf for leaf in place.expected if isinstance(leaf, String) and allows(leaf, spelled)]
+    strings = (leaf for leaf in place.expected if isinstance(leaf, String))
+    # The first half of `12 March 2026` or `1,150.00` would be read as another value.
+    valid = [s for s in strings if allows(s.written.strict if s.written else s, spelled)]
     return Closure('"', place.after(valid.__contains__), [place.pointer], 0) if valid else None
 
 
@@ -88,20 +78,6 @@ def stand_in(shape: Shape) -> tuple[str, list[str]]:
     text, cursor = filler(shape), JsonCursor(shape)
     cursor.feed(text[:1])
     return text, (text[0] == "{" and closures(cursor.place)[0].changed) or [""]
-
-
-def ending_for(shape: Shape, text: str) -> TextEnding:
-    """Ends a text that was cut off, at the last place where that can be done."""
-    cursor = JsonCursor(shape)
-    values = cursor.feed(text)
-    if string := string_closure(cursor):
-        length, endings = cursor.read, [string, *closures(string.following)]
-    elif values:
-        length, endings = values[-1].end, closures(values[-1].following)
-    else:
-        return TextEnding(0, *stand_in(shape))
-    changed = [pointer for closure in endings for pointer in closure.changed]
-    return TextEnding(length, "".join(closure.text for closure in endings), changed)
 
 
 def _filler(shape: Shape, around: frozenset[Leaf]) -> str | None:
@@ -124,6 +100,7 @@ def _of_leaf(leaf: Leaf, around: frozenset[Leaf]) -> str | None:
         return None if entries is None else _joined(entries).join(brackets)
     if isinstance(leaf, Literals):
         return min(map(spell, leaf.values), key=lambda text: (text != "false", len(text)))
+    leaf = leaf.written.strict if leaf.written else leaf
     if isinstance(leaf, Number):
         return next((text for text in _round_numbers(leaf) if allows(leaf, text)), None)
     if is_plain(leaf):

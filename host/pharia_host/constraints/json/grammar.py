@@ -2,17 +2,38 @@
 
 import json
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from decimal import Decimal
+from functools import lru_cache
+from itertools import accumulate
 from typing import TypeVar, assert_never
+from weakref import WeakKeyDictionary
 
-from ..matching import GrammarError
-from ..rules import NOTHING, Rules, literal, one_of, times
-from .numbers import number_rule
+from llguidance import LLMatcher
+
+from ..expressions import ANY_CHAR, Chars
+from ..lark import (
+    ANY_TEXT,
+    NOTHING,
+    GrammarError,
+    Rules,
+    accepts,
+    escape,
+    is_satisfiable,
+    literal,
+    one_of,
+    start_matching,
+    times,
+)
+from ..regex import MOST_SEARCHES, Pattern
+from .numbers import number_rule, numerals
+from .quotes import SEPARATOR, substrings
 from .shapes import (
     AnyOf,
     Array,
     CountedArray,
     DistinctArray,
+    Leaf,
     Link,
     Literals,
     Number,
@@ -20,8 +41,9 @@ from .shapes import (
     Scalar,
     Shape,
     String,
+    Written,
+    shortest_value,
 )
-from .strings import json_string
 
 _MAX_STATES = 50_000
 State = TypeVar("State", bound=Hashable)
@@ -42,11 +64,11 @@ class JsonGrammar:
 
     def string(self, text: String) -> str:
         """The body of a terminal for a string."""
-        return json_string(text, self.rules)
+        return _json_string(text, self.rules)
 
     def key(self, key: str | String) -> str:
         """The body of a terminal for a key and its colon."""
-        name = literal(spell(key)) if isinstance(key, str) else json_string(key, self.rules)
+        name = literal(spell(key)) if isinstance(key, str) else _json_string(key, self.rules)
         return f'{name} ": "'
 
     def enclose(self, brackets: str, body: str) -> str:
@@ -89,6 +111,8 @@ class JsonGrammar:
                 return self.rules.terminal(self.scalars(values))
             case String():
                 return self.rules.terminal(self.string(shape))
+            case Number(written=Written() as written):
+                return self._written_number(shape, written)
             case Number():
                 return number_rule(shape, self.rules)
             case Object():
@@ -102,6 +126,19 @@ class JsonGrammar:
             case Link():
                 return self.value(shape)
         assert_never(shape)
+
+    def _written_number(self, shape: Number, written: Written) -> str:
+        options = [number_rule(shape, self.rules)]
+        if written.spellings:
+            minus = '"-"?' * written.minus_after
+            options.append(f"{self.rules.rule(written.spellings)} {minus}")
+            options.append(f'"-" {self.rules.rule(written.spellings)}')
+        if written.ruled_out:
+            options.append(self.rules.terminal(written.ruled_out))
+        if written.frames:
+            inner = _framed(written, f"/{numerals(shape)}/", self.rules)
+            options.append(self.rules.terminal(f'"\\"" {inner} "\\""'))
+        return self.rules.either(options)
 
     def _entry(self, key: str | String, value: Shape) -> str:
         return f"{self.rules.terminal(self.key(key))} {self.value(value)}"
@@ -172,3 +209,135 @@ class JsonGrammar:
 
 def spell(value: Scalar) -> str:
     return str(value) if isinstance(value, Decimal) else json.dumps(value, ensure_ascii=False)
+
+
+_UNESCAPED = ~(Chars(((0, 0x1F),)) | Chars.among('"\\'))
+_HEX = "[0-9a-fA-F]"
+# A lone surrogate is no character, and a pair counts as one.
+_ANY_SPELLING = (
+    rf'(?:[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u(?:[0-9a-cefA-CEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}'
+    rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}))"
+)
+
+_SPACE = Chars.among("".join(char for char in map(chr, range(0x3001)) if char.isspace()))
+
+
+def _json_string(text: String, rules: Rules) -> str:
+    """The body of a terminal for the string in its quotes."""
+    if text.patterns or text.excluded_patterns or text.excluded or text.sources:
+        # With one spelling for each character, a test of the spelling is a test of the value.
+        inner = _terminal(text, rules, _in_json, _escaped)
+    else:
+        inner = f"/{_ANY_SPELLING}{times(text.min_length, text.max_length)}/"
+    return f'"\\"" {inner} "\\""'
+
+
+def bare_string(text: String, rules: Rules) -> str:
+    return _terminal(text, rules, Chars.regex, str)
+
+
+def _framed(written: Written, strict: str, rules: Rules) -> str:
+    """A terminal for the value without quotes: as `strict` has it, or as people write it."""
+    value = rules.terminal(" | ".join(filter(None, [strict, written.spellings, written.ruled_out])))
+    unsigned = rules.terminal(f"{value} & /[0-9].*/") if written.frames else ""
+    options = (f"{before} {unsigned} {after}" for before, after in written.frames)
+    return rules.terminal(" | ".join([value, *options]))
+
+
+def within_reach(text: String) -> String:
+    """Without the patterns that would be too much to match at once, or else `text` itself."""
+    every = text.patterns + text.excluded_patterns
+    totals = accumulate(pattern.searches for pattern in every)
+    count = max(1, sum(total <= MOST_SEARCHES for total in totals))
+    if count >= len(every):
+        return text
+    excluded = text.excluded_patterns[: max(0, count - len(text.patterns))]
+    return replace(text, patterns=text.patterns[:count], excluded_patterns=excluded)
+
+
+def is_possible(text: String) -> bool:
+    shortest_value(text, {})
+    # One pass over the sources, where llguidance would try every substring before it gave up.
+    if text.sources and not all(_occurs(p, text.sources.joined) for p in text.patterns):
+        return False
+    rules = Rules()
+    return is_satisfiable(rules.lark(_terminal(text, rules, _in_json, _escaped)))
+
+
+def _occurs(pattern: Pattern, text: str) -> bool:
+    rules = Rules()
+    anywhere = rules.terminal(f"{ANY_TEXT} {pattern.terminal(rules)} {ANY_TEXT}")
+    return accepts(rules.lark(anywhere), text)
+
+
+def _terminal(
+    text: String, rules: Rules, spell: Callable[[Chars], str], write: Callable[[str], str]
+) -> str:
+    if written := text.written:
+        strict = _terminal(replace(text, written=None), rules, spell, write)
+        return _framed(written, strict, rules)
+    char = spell(ANY_CHAR)
+    parts = []
+    if text.sources:
+        char = _ANY_SPELLING if spell is _in_json else spell(~Chars.among(SEPARATOR))
+        edge = spell(~(_SPACE | Chars.among(SEPARATOR)))
+        parts += [rules.terminal(substrings(text.sources, write)), f"/{edge}(?:{char}*{edge})?/"]
+    # A pattern spells its own characters. Left alone, its masks can be made from slices.
+    bounded = text.min_length > bool(text.sources) or text.max_length is not None
+    if bounded or not (text.sources or text.patterns):
+        parts.append(f"/{char}{times(text.min_length, text.max_length)}/")
+    parts += [pattern.terminal(rules, spell) for pattern in text.patterns]
+    parts += ["~" + pattern.terminal(rules, spell) for pattern in text.excluded_patterns]
+    if text.excluded:
+        parts.append("~" + one_of(map(write, text.excluded)))
+    return rules.terminal(" & ".join(parts))
+
+
+@lru_cache(maxsize=4096)
+def _in_json(chars: Chars) -> str:
+    if chars.source:
+        escapes = [escape(_escaped(char)) for char in _members(chars.regex(), '"\\\n\r\t')]
+        unescaped = replace(chars, source=f"[{chars.source}&&{_UNESCAPED.regex()}]")
+        return f"(?:{'|'.join([unescaped.regex(), *escapes])})"
+    plain = chars & _UNESCAPED
+    # The rarer control characters are on offer only where they are asked for.
+    wanted = '"\\\n\r\t' if plain.ranges else '"\\' + "".join(map(chr, range(0x20)))
+    escapes = [escape(_escaped(char)) for char in wanted if char in chars]
+    return f"(?:{'|'.join([plain.regex(), *escapes])})" if escapes else plain.regex()
+
+
+@lru_cache(maxsize=256)
+def _members(source: str, among: str) -> list[str]:
+    """Only llguidance knows the Unicode classes."""
+    grammar = Rules().lark(f"/{source}/")
+    return [char for char in among if accepts(grammar, char)]
+
+
+def _escaped(value: str) -> str:
+    return json.dumps(value, ensure_ascii=False)[1:-1]
+
+
+_MATCHERS = WeakKeyDictionary[Leaf, LLMatcher]()
+
+
+def allows(leaf: Leaf, spelled: str) -> bool:
+    """`spelled` is one scalar in JSON."""
+    if isinstance(leaf, Literals):
+        try:
+            value = json.loads(spelled, parse_float=Decimal)
+        except ValueError:
+            return False
+        return spelled in map(spell, leaf.values) or spell(value) in map(spell, leaf.values)
+    if isinstance(leaf, String) and is_plain(leaf):
+        length = len(json.loads(spelled)) if spelled.startswith('"') else -1
+        return leaf.min_length <= length and (leaf.max_length is None or length <= leaf.max_length)
+    if leaf not in _MATCHERS:
+        rules = Rules()
+        _MATCHERS[leaf] = start_matching(rules.lark(JsonGrammar(rules).value(leaf)))
+    matcher = _MATCHERS[leaf].deep_copy()
+    return matcher.consume_tokens(list(spelled.encode())) and matcher.is_accepting()
+
+
+def is_plain(text: String) -> bool:
+    """Whether nothing but its length is prescribed."""
+    return vars(text) == vars(String(text.min_length, text.max_length))

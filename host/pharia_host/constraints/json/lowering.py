@@ -6,27 +6,36 @@ unions wherever it could. What no shape can hold is left out and noted in `gaps`
 
 import dataclasses
 import math
-from collections.abc import Collection
 from contextlib import suppress
 from fractions import Fraction
 from functools import cache, reduce
 
 from jsonschema_rs import CanonicalSchema, canonical
 
-from ..matching import TooComplex
-from ..regex.patterns import Pattern
+from ..lark import TooComplex
+from ..regex import Pattern
 from . import containers
-from .extensions import QUOTE, RUST_REGEX
+from .check import QUOTE, RUST_REGEX
+from .containers import Outline
 from .formats import ENCODINGS, FORMATS, LOOSE_FORMATS
-from .lengths import shortest_value
-from .multiples import enforceable
-from .numbers import exact, integers, number
-from .outline import Outline
+from .grammar import is_possible, within_reach
+from .numbers import enforceable, exact, integers, number
 from .quotes import QuoteSources
-from .shapes import ENDLESS, AnyOf, Array, Link, Literals, Object, Shape, String, any_of, exactly
-from .strings import is_possible, within_reach
+from .shapes import (
+    ENDLESS,
+    AnyOf,
+    Array,
+    Link,
+    Literals,
+    Object,
+    Shape,
+    String,
+    any_of,
+    exactly,
+    shortest_value,
+)
 
-MAX_RECURSION = 16
+_MAX_RECURSION = 16
 _MAX_UNROLLED = 150
 _MAX_SHAPES = 100_000
 _MAX_LISTED_NUMBERS = 2_000
@@ -40,35 +49,27 @@ _OPEN = (
 
 
 def lower_schema(
-    node: CanonicalSchema,
-    outline: Outline,
-    sources: QuoteSources | None,
-    near: Collection[Fraction],
+    node: CanonicalSchema, outline: Outline, sources: QuoteSources | None
 ) -> tuple[Shape | None, set[str]]:
-    """The schema's shape, and the keywords that it leaves out. `near` is for `multipleOf`."""
-    lowering = Lowering(sources, near)
+    """The schema's shape, and the keywords that it leaves out."""
+    lowering = _Lowering(sources)
     shape = lowering.lower(node, outline)
     if shape:
         shortest_value(shape, {})
     # A small model never leaves a loop that it may stay in, so recursion is unrolled to an end.
     if lowering.recurs and lowering.size <= _MAX_UNROLLED:
         with suppress(RecursionError):
-            shape = Lowering(sources, near, MAX_RECURSION).lower(node, outline) or shape
+            shape = _Lowering(sources, _MAX_RECURSION).lower(node, outline) or shape
     return shape, lowering.gaps
 
 
-class Lowering:
-    def __init__(
-        self,
-        sources: QuoteSources | None,
-        near: Collection[Fraction],
-        max_recursion: int | None = None,
-    ) -> None:
+class _Lowering:
+    def __init__(self, sources: QuoteSources | None, max_recursion: int | None = None) -> None:
         self.gaps: set[str] = set()
         self.size = 0
         self.recurs = False
         self.anything = _anything()
-        self._sources, self._near = sources, near
+        self._sources = sources
         self._max_recursion = max_recursion
         self._links: dict[tuple[CanonicalSchema, int], Link | None] = {}
         self._path: list[CanonicalSchema] = []
@@ -229,6 +230,10 @@ class Lowering:
         sources = self._sources if QUOTE in view.formats else None
         if sources and not sources.has_word(view.max_length):
             return None
+        rules = [*view.patterns, *view.excluded_patterns, *view.excluded, *view.formats]
+        if sources and rules != [QUOTE]:
+            # They speak of the sources' own characters.
+            sources = dataclasses.replace(sources, exact=True)
         rust = [
             self.pattern(name.removeprefix(RUST_REGEX), rust=True)
             for name in view.formats
@@ -247,7 +252,8 @@ class Lowering:
             text = lighter
         if known:
             formats = tuple(map(_format, known))
-            formatted = dataclasses.replace(text, patterns=text.patterns + formats)
+            name = next((name for name in view.formats if name in FORMATS), None)
+            formatted = dataclasses.replace(text, patterns=text.patterns + formats, format=name)
             if is_possible(formatted):
                 return formatted
             # Our regexes leave out the rare values of a format, and one of those may fit.
@@ -276,7 +282,7 @@ class Lowering:
             self.gaps.add("not")
         if shape is None:
             return None
-        spelled, all_multiples = enforceable(shape, self._near)
+        spelled, all_multiples = enforceable(shape)
         self.gaps.update(() if all_multiples else ("multipleOf",))
         return spelled
 
@@ -291,7 +297,7 @@ def _anything() -> Shape:
     assert numbers is not None
     scalars = (Literals((None, True, False)), String(), numbers)
     value = AnyOf(scalars)
-    for _ in range(MAX_RECURSION):
+    for _ in range(_MAX_RECURSION):
         value = AnyOf((*scalars, Array(rest=value), Object(extras=((String(), value),))))
     return value
 

@@ -1,13 +1,15 @@
-"""Numbers between bounds, with a bounded count of digits."""
+"""Numbers between bounds and their multiples, with a bounded count of digits."""
 
+import dataclasses
 import json
 import math
+from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
 
-from ..rules import Rules, times
-from .shapes import Number
+from ..lark import GrammarError, Rules, accepts, times
+from .shapes import Literals, Number
 
 Bound = int | float | Decimal | None
 
@@ -221,3 +223,41 @@ def _between(low: str, high: str, *, may_end: bool) -> str:
 
 def _any(options: list[str]) -> str:
     return f"(?:{'|'.join(options)})"
+
+
+# llguidance has a state for each remainder.
+_MOST_REMAINDERS = 100_000
+_MOST_LISTED = 2_000
+
+
+def enforceable(shape: Number) -> tuple[Number | Literals, bool]:
+    """A shape that a grammar can spell, and whether all of its values are multiples.
+
+    Multiples that llguidance cannot check are listed. Where they are too many, it is any number.
+    """
+    if not shape.step or _divides(shape.step, shape.decimals):
+        return shape, True
+    first, last = int(shape.low / shape.step), int(shape.high / shape.step)
+    if last - first >= _MOST_LISTED:
+        return dataclasses.replace(shape, step=None), False
+    multiples = (factor * shape.step for factor in range(first, last + 1))
+    return Literals(tuple(_written(value, shape.decimals) for value in multiples)), True
+
+
+@lru_cache(maxsize=256)
+def _divides(step: Fraction, decimals: int) -> bool:
+    """llguidance finds a step's digits by arithmetic on doubles, which fails for 0.07."""
+    if step * 10**decimals > _MOST_REMAINDERS or decimals > 20:
+        return False
+    rules = Rules()
+    grammar = rules.lark(number_rule(Number(Fraction(0), step * 10, decimals, step), rules))
+    with suppress(GrammarError):
+        return accepts(grammar, f"{Decimal(_written(step, decimals)):f}")
+    return False
+
+
+def _written(value: Fraction, decimals: int) -> int | Decimal:
+    if value.denominator == 1:
+        return int(value)
+    digits = next(count for count in range(1, decimals + 1) if 10**count % value.denominator == 0)
+    return Decimal(f"{value * 10**digits}e-{digits}")

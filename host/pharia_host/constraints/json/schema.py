@@ -1,24 +1,22 @@
-"""A JSON Schema as a constraint."""
+"""A JSON Schema as a constraint, and an estimate of what compiling it costs."""
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jsonschema_rs
 from jsonschema_rs import CanonicalSchema, canonical
 
-from ..matching import GrammarError, TooComplex, is_satisfiable
-from ..rules import Rules
-from .check import SchemaCheck, shortened
+from pharia_skill.csi.subschemas import Table, resolve, rewritten
+
+from ..lark import GrammarError, Rules, TooComplex, is_satisfiable
+from ..regex import is_plain_regex
+from .check import BOUNDS, QUOTE, Extended, SchemaCheck, shortened, with_draft
 from .conditions import MOST_ALTERNATIVES, Thinned
-from .containment import allows
-from .cost import plain_size
-from .drafts import with_draft
-from .extensions import TABLES, Extended
-from .grammar import JsonGrammar
+from .containers import Outline
+from .grammar import JsonGrammar, allows
 from .lowering import lower_schema
-from .multiples import numbers_in
-from .outline import Outline
 from .quotes import NothingToQuote, QuoteSources
 from .shapes import AnyOf, Array, CountedArray, DistinctArray, Object, Shape, leaves
 
@@ -37,6 +35,9 @@ class Schema:
     Without `sources`, a quote is any string. If it `can_tighten`, then the replies that have
     `failed` it narrow its shape, so that the next does not fail in the same way.
     """
+
+    is_loosened = False
+    """Whether its grammar also allows spellings that are no JSON, or that break it."""
 
     def __init__(
         self,
@@ -86,7 +87,7 @@ class Schema:
         thinned = Thinned(document, most, self.check.broken(failed))
         node, set_aside = _canonical(thinned.document)
         outline = Outline(document, [document, *[thinned.document] * bool(thinned.gaps)])
-        shape, gaps = lower_schema(node, outline, sources, numbers_in(failed))
+        shape, gaps = lower_schema(node, outline, sources)
         if shape is None and sources:
             raise NothingToQuote
         if shape is None:
@@ -99,7 +100,7 @@ class Schema:
                 raise GrammarError('allows no object. Give it "type": "object"')
         self.shape: Shape = shape
         self.gaps = frozenset(thinned.gaps | set_aside | gaps)
-        self.can_tighten = bool(thinned.gaps) or "multipleOf" in gaps
+        self.can_tighten = bool(thinned.gaps)
         rules = Rules()
         self.grammar = rules.lark(self.rule(rules))
         # It has passed without its sources, and they are slow to compile.
@@ -118,24 +119,18 @@ def _canonical(document: dict[str, Any]) -> tuple[CanonicalSchema, set[str]]:
     raise TooComplex
 
 
-def _without(schema: Any, keywords: tuple[str, ...], found: set[str]) -> Any:
-    if isinstance(schema, list):
-        return [_without(item, keywords, found) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    kept = {}
-    for key, value in schema.items():
-        if key in TABLES and isinstance(value, dict):
-            value = {name: _without(part, keywords, found) for name, part in value.items()}
-        elif key not in ("const", "enum"):
-            value = _without(value, keywords, found)
-        if key not in keywords:
-            kept[key] = value
-            continue
-        found.add(key)
-        if key == "oneOf" and "anyOf" not in schema:
-            kept["anyOf"] = value
-    return kept
+def _without(document: Table, keywords: tuple[str, ...], found: set[str]) -> Table:
+    """Adds to `found` those of the keywords that it had. A `oneOf` stays as an `anyOf`."""
+
+    def strip(part: Table) -> Table:
+        for keyword in part.keys() & keywords:
+            found.add(keyword)
+            value = part.pop(keyword)
+            if keyword == "oneOf":
+                part.setdefault("anyOf", value)
+        return part
+
+    return dict(rewritten(document, strip))
 
 
 def _malformed(error: Exception) -> str:
@@ -156,3 +151,73 @@ def _where_unsatisfiable(document: dict[str, Any]) -> str:
     ]
     deepest = max(causes, key=len, default="")
     return f": no value fits {deepest or 'it'}"
+
+
+_MOST_PARTS = 600
+_DEEPEST = 40
+# What a regex costs, in parts.
+_REGEX = 20
+_TABLES = ("$defs", "definitions")
+_NOTES = {
+    *("$schema", "$comment", "title", "description", "default", "examples", "deprecated"),
+    *("readOnly", "writeOnly", *_TABLES),
+}
+_NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+# None of these makes the canonical form combine two subschemas.
+_KEYWORDS = {
+    *("type", "enum", "const", "format", "pattern", "minLength", "maxLength", *_NUMBERS, *BOUNDS),
+    *("items", "prefixItems", "minItems", "maxItems", "uniqueItems"),
+    *("properties", "additionalProperties", "required"),
+}
+
+
+def plain_size(document: Table) -> int | None:
+    """The count of a plain schema's parts, with its references written out.
+
+    A plain schema is compiled and checked in time proportional to that. Any other gives `None`.
+    """
+    total = 0.0
+    # Each part with its depth, and how often a value must hold it.
+    waiting: list[tuple[Any, int, int]] = [(document, 0, 1)]
+    while waiting:
+        part, depth, copies = waiting.pop()
+        if isinstance(part, bool):
+            continue
+        if not isinstance(part, dict) or depth > _DEEPEST:
+            return None
+        total += copies * _cost(part)
+        if total > _MOST_PARTS:
+            return None
+        inner = []
+        if "$ref" in part:
+            is_local = str(part["$ref"]).startswith("#/")
+            inner.append(resolve(document, part["$ref"]) if is_local else None)
+        for key in ("anyOf", "prefixItems", "items", "additionalProperties"):
+            inner += found if isinstance(found := part.get(key, []), list) else [found]
+        for key in ("properties", *_TABLES):
+            inner += found.values() if isinstance(found := part.get(key, {}), dict) else [None]
+        copies *= max(1, int(part.get("minItems", 1)))
+        waiting += ((child, depth + 1, copies) for child in inner)
+    return math.ceil(total)
+
+
+def _cost(part: Table) -> float:
+    keywords = part.keys() - _NOTES
+    if keywords in ({"$ref"}, {"anyOf"}):
+        return 1
+    if not keywords <= _KEYWORDS or not all(_is_modest(part.get(key, 0)) for key in _NUMBERS):
+        return math.inf
+    least = [part.get(key, 0) for key in ("minLength", "minItems")]
+    if not all(type(count) is int and count >= 0 for count in least):
+        return math.inf
+    if "pattern" in part and (part.get("format") == QUOTE or not is_plain_regex(part["pattern"])):
+        return math.inf
+    regexes = len(keywords & {"format", "pattern", *BOUNDS})
+    names = [part.get(key) for key in ("enum", "required")]
+    listed = sum(len(values) for values in names if isinstance(values, list))
+    return 1 + regexes * _REGEX + min(sum(least), 10**6) // 10 + listed // 10
+
+
+def _is_modest(bound: object) -> bool:
+    """The regex for a range grows with the square of its digits."""
+    return isinstance(bound, int | float) and (not bound or 1e-20 < abs(bound) < 1e20)

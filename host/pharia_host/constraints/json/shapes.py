@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 
-from ..regex.patterns import Pattern
+from ..expressions import checked_length
+from ..regex import Pattern
 from .quotes import QuoteSources
 
 Scalar = str | int | float | Decimal | bool | None
@@ -18,6 +19,22 @@ class Literals:
 
 
 @dataclass(frozen=True, eq=False)
+class Written:
+    """Further `spellings`, in Lark, of an amount, a date or a time. Its value must be `strict`.
+
+    In a string, an amount stands in one of the `frames`, which hold its currency and its sign. A
+    number that has some may come as a string. `ruled_out` is a terminal for the plain values of the
+    source that `strict` does not allow.
+    """
+
+    strict: "Number | String"
+    spellings: str
+    frames: tuple[tuple[str, str], ...] = ()
+    minus_after: bool = False
+    ruled_out: str = ""
+
+
+@dataclass(frozen=True, eq=False)
 class String:
     """With `sources`, it is a quote from one of them."""
 
@@ -27,6 +44,8 @@ class String:
     excluded_patterns: tuple[Pattern, ...] = ()
     excluded: tuple[str, ...] = ()
     sources: QuoteSources | None = None
+    format: str | None = None
+    written: Written | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +61,7 @@ class Number:
     step: Fraction | None = None
     scientific: tuple[Fraction, Fraction] | None = None
     whole: bool = True
+    written: Written | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,3 +173,36 @@ def exactly(value: object) -> Shape:
         return Array(tuple(map(exactly, value)), needed=len(value))
     assert isinstance(value, Scalar)
     return Literals((value,))
+
+
+def shortest_value(shape: Shape, known: dict[Shape, int]) -> int:
+    """The length of the shortest value, without most punctuation and what lies beyond a cycle."""
+    if shape in known:
+        return known[shape]
+    known[shape] = length = 1
+    match shape:
+        case Literals(values):
+            sizes = [checked_length(len(str(value))) for value in values]
+            length += min(sizes)
+        case String():
+            length += shape.min_length
+        case AnyOf(options):
+            length = min(shortest_value(option, known) for option in options)
+        case Link(target) if target:
+            length = shortest_value(target, known)
+        case Array(fixed, needed, rest, low):
+            length += sum([shortest_value(item, known) for item in fixed][:needed])
+            length += low * shortest_value(rest, known) if rest else 0
+        case CountedArray(_, moves):
+            items = [
+                shortest_value(item, known) for options in moves.values() for item, _ in options
+            ]
+            length += min(tally.length for tally in shape.final) * min(items, default=0)
+        case Object(members, extras):
+            for key, value in extras:
+                checked_length(shortest_value(key, known) + shortest_value(value, known))
+            for member in members:
+                size = len(member.name) + shortest_value(member.value, known)
+                length += size if member.required else 0
+    known[shape] = checked_length(length)
+    return length

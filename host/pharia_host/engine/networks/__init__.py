@@ -1,1 +1,1 @@
-"""The ways to compute a checkpoint. `loading` picks the fastest one that is right for it."""
+"""The ways to compute a checkpoint. `registry` picks the fastest one that is right for it."""

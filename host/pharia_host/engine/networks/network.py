@@ -1,11 +1,17 @@
 """What the step loop needs of a model."""
 
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from ..jobs import ModelInfo
 from ..scheduler import Budget, S, TokenChunk
+
+Config = dict[str, Any]
+"""A checkpoint's config.json."""
+
+Pretrained = Any
+"""A model or a config of transformers. Their attributes differ with the architecture."""
 
 Outputs = tuple[Tensor, Tensor | None]
 """The last hidden state of every token, and the rows of logits that were asked for, if any."""
@@ -29,17 +35,18 @@ class Network(Protocol):
     def describe(self) -> str: ...
 
 
-class ImageSpelling(NamedTuple):
-    """Some models give an image fewer positions than tokens, so all that follows has a `shift`."""
+class ImagePlaceholder(NamedTuple):
+    """The tokens that stand for an image in a prompt, as text. Some models give them fewer
+    positions than their number, so all that follows has a `shift`."""
 
     text: str
     shift: int
 
 
 @runtime_checkable
-class Sighted(Protocol):
+class SeesImages(Protocol):
     """A network that sees images. They fill the places of a prompt's `image_token`s."""
 
     image_token: int
 
-    def spell(self, width: int, height: int) -> ImageSpelling: ...
+    def placeholder(self, width: int, height: int) -> ImagePlaceholder: ...

@@ -1,5 +1,6 @@
 """`pharia-local:skill`: the CSI as JSON text, with failures that a skill can catch."""
 
+import copy
 import functools
 import re
 from collections.abc import Callable, Mapping
@@ -7,10 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from pharia_skill.csi import CsiError
-from pharia_skill.csi.wire import STREAMS, decode, dumps, serve_call
+from pharia_skill.csi.files import TAKE_HELD_FILES
+from pharia_skill.csi.wire import OPERATIONS, STREAMS, decode, dumps, serve_call
 from pharia_skill.definition import STATUS_LINE
 
 from ...calls.call import Interrupted
+from ...calls.held import InputWithFiles
 from ...calls.skill import (
     Context,
     OutputItem,
@@ -20,13 +23,13 @@ from ...calls.skill import (
     SkillMisbehaved,
     SkillRaised,
     SkillRefused,
-    kind_if_uncaught,
+    uncaught,
 )
+from ...errors import HostError
 from .. import faults
 from ..native.instance import Instance, Linked
 from ..native.linking import Function, Interface
-from .guest_json import guest_json, json_object
-from .streams import OpenStream
+from . import OpenStream, guest_json, json_object
 
 _FAILURE = "{kind: invalid-input | raised | csi, message: string, traceback: string}"
 SIGNATURES: Mapping[str, Mapping[str, str]] = {
@@ -57,14 +60,26 @@ def _catchable(function: Function) -> Function:
         except (Interrupted, SkillAborted, SkillMisbehaved):
             raise
         except CsiError as error:
-            instance.csi_failure = str(error)[:_COMPARED], kind_if_uncaught(error)
+            # Without its frames, which would tie the instance into a cycle.
+            instance.csi_failure = copy.copy(error) if isinstance(error, HostError) else None
             return "err", str(error)
 
     return attempt
 
 
 def _call(instance: Instance, name: str, body: str) -> str:
-    return dumps(serve_call(instance.csi, name, guest_json(body, f"The request to '{name}'")))
+    request, held = guest_json(body, f"The request to '{name}'"), instance.held_files
+    if name == "held_bytes":
+        return dumps(held.piece(request))
+    if held.files and name in TAKE_HELD_FILES:
+        held.resolve(request)
+        if name == "render":
+            before = held.size
+            drawn = instance.csi.render_concurrent(*OPERATIONS[name].arguments(request))
+            reply = [[held.keep(page) for page in pages] for pages in drawn]
+            instance.hold(held.size - before)
+            return dumps(reply)
+    return dumps(serve_call(instance.csi, name, request))
 
 
 def _open(instance: Instance, name: str, body: str) -> OpenStream:
@@ -75,8 +90,10 @@ def _open(instance: Instance, name: str, body: str) -> OpenStream:
         name, data = stream.encode_event(event)
         return {"name": name, "data": dumps(data)}
 
-    request = decode(stream.request, guest_json(body, f"The request to '{name}'"))
-    return OpenStream(instance, request, encode)
+    request = guest_json(body, f"The request to '{name}'")
+    if instance.held_files.files:
+        instance.held_files.resolve(request)
+    return OpenStream(instance, decode(stream.request, request), encode)
 
 
 INTERFACES: Mapping[str, Interface] = {
@@ -94,9 +111,9 @@ def _outcome(instance: Instance, result: tuple[str, Any]) -> Any:
         case "ok", value:
             return value
         case _, {"kind": "csi", "message": message, "traceback": traceback}:
-            last, kind = instance.csi_failure
-            kind = kind if last in message else "skill"
-            raise SkillAborted(faults.shortened(message), traceback[-faults.MAX_TRACEBACK :], kind)
+            last = instance.csi_failure
+            cause = last if last and str(last)[:_COMPARED] in message else CsiError()
+            raise uncaught(cause, faults.shortened(message), traceback[-faults.MAX_TRACEBACK :])
         case _, {"message": message, "traceback": traceback} if status := _STATUS.match(traceback):
             traceback = traceback[status.end() :][-faults.MAX_TRACEBACK :]
             raise SkillRefused(int(status[1]), faults.shortened(message), traceback)
@@ -124,7 +141,8 @@ class LocalSkill:
         if not isinstance(description, str | None):
             raise SkillMisbehaved("The skill's description is no text.")
         # Clients know only upstream's versions, and this world can do all that 0.4 can.
-        return SkillDescription(self.kind, description, "0.4", *schemas)
+        takes = given.get("takes_held_files") is True
+        return SkillDescription(self.kind, description, "0.4", *schemas, takes_held_files=takes)
 
     def run(self, input: bytes, context: Context) -> bytes:
         try:
@@ -133,6 +151,8 @@ class LocalSkill:
             raise SkillRaised(f"The input is not UTF-8: {error}.", kind="input") from None
         with Instance(self.linked, context) as instance:
             self.set_up(instance)
+            if isinstance(input, InputWithFiles):
+                instance.held_files.files.update(input.files)
             output = _outcome(instance, instance.call(self.handler, "run", text))
             return instance.output((output or "").encode())
 

@@ -1,7 +1,7 @@
-"""`pharia:skill`: what its versions share.
+"""`pharia:skill` 0.3, with text chat and explanations, and 0.4, with reasoning and tool calls.
 
-Most names are those of the CSI's own types. So a request is decoded as the `/csi` routes do it, a
-result goes to the codec as it is, and only the exceptions are written here.
+0.5 has the types of 0.4. Most names are those of the CSI's own types. So a request is decoded as
+the `/csi` routes do it, a result goes to the codec as it is, and only the exceptions are written.
 """
 
 import functools
@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pharia_skill.csi import (
+    ChatRequest,
+    ChatResponse,
     ChunkRequest,
     CompletionRequest,
     CsiError,
@@ -19,7 +21,14 @@ from pharia_skill.csi import (
     TokenUsage,
     ToolError,
 )
-from pharia_skill.csi.wire import OPERATIONS, Json, decode, dumps
+from pharia_skill.csi.inference.types import (
+    ChatEvent,
+    MessageAppend,
+    MessageBegin,
+    Reasoning,
+    ToolCallEvent,
+)
+from pharia_skill.csi.wire import OPERATIONS, Json, decode, dumps, encode
 from pharia_skill.csi.wire.operations import byte_offsets
 
 from ...calls.call import Interrupted
@@ -30,13 +39,12 @@ from ...calls.skill import (
     SkillDescription,
     SkillKind,
     SkillMisbehaved,
-    kind_if_uncaught,
+    uncaught,
 )
 from .. import faults
 from ..native.instance import Instance, Linked
 from ..native.linking import Function, Interface
-from .guest_json import guest_json, json_object
-from .streams import OpenStream
+from . import OpenStream, guest_json, json_object
 
 Record = dict[str, Any]
 
@@ -57,7 +65,7 @@ HANDLERS: Mapping[str, SkillKind] = {
 _HOST_BYTES_PER_INPUT_BYTE = 32 + 48
 
 
-def fatal(function: Function) -> Function:
+def _fatal(function: Function) -> Function:
     """These interfaces have no way to tell the guest of a failure, so it ends the call."""
 
     @functools.wraps(function)
@@ -67,28 +75,28 @@ def fatal(function: Function) -> Function:
         except (Interrupted, SkillAborted, SkillMisbehaved):
             raise
         except CsiError as error:
-            raise SkillAborted(f"CsiError: {error}", kind=kind_if_uncaught(error)) from error
+            raise uncaught(error, f"CsiError: {error}") from error
 
     return attempt
 
 
-def as_json(value: Any) -> Json:
+def _as_json(value: Any) -> Json:
     """A lifted value in the wire's spelling: a variant is `{case: payload}`, or just its case."""
     match value:
         case dict():
-            return {name: as_json(item) for name, item in value.items()}
+            return {name: _as_json(item) for name, item in value.items()}
         case list():
-            return [as_json(item) for item in value]
+            return [_as_json(item) for item in value]
         case (case, payload):
-            return case if payload is None else {case: as_json(payload)}
+            return case if payload is None else {case: _as_json(payload)}
         case bytes():
             return guest_json(value, "A schema or an argument")
     return value
 
 
-def batch(
+def _batch(
     name: str,
-    request: Callable[[Any], Json] = as_json,
+    request: Callable[[Any], Json] = _as_json,
     result: Callable[[Any], Any] = lambda result: result,
 ) -> Function:
     """The function for one of the wire's operations, given what differs in each item."""
@@ -98,18 +106,18 @@ def batch(
         arguments = operation.arguments([request(item) for item in requests])
         return [result(item) for item in getattr(instance.csi, operation.method)(*arguments)]
 
-    return fatal(call)
+    return _fatal(call)
 
 
-def stream(
+def _stream(
     name: str, kind: type, request: Callable[[Any], Json], event: Callable[[Any], Any]
 ) -> Interface:
     """The functions of the resource `name`."""
     return {
-        f"[constructor]{name}": fatal(
+        f"[constructor]{name}": _fatal(
             lambda instance, given: OpenStream(instance, decode(kind, request(given)), event)
         ),
-        f"[method]{name}.next": fatal(lambda instance, opened: opened.next()),
+        f"[method]{name}.next": _fatal(lambda instance, opened: opened.next()),
     }
 
 
@@ -191,28 +199,110 @@ def _write(instance: Instance, output: None, item: tuple[str, Any]) -> None:
             instance.write(OutputItem("end", text))
 
 
-COMPLETION: Interface = {
-    "complete": batch("complete"),
-    **stream("completion-stream", CompletionRequest, as_json, _completion_event),
+_COMPLETION: Interface = {
+    "complete": _batch("complete"),
+    **_stream("completion-stream", CompletionRequest, _as_json, _completion_event),
 }
-INTERFACES: Mapping[str, Interface] = {
+_SHARED: Mapping[str, Interface] = {
     "chunking": {
-        "chunk": batch("chunk", result=lambda chunks: [chunk.text for chunk in chunks]),
-        "chunk-with-offsets": fatal(_chunk_with_offsets),
+        "chunk": _batch("chunk", result=lambda chunks: [chunk.text for chunk in chunks]),
+        "chunk-with-offsets": _fatal(_chunk_with_offsets),
     },
     "document-index": {
-        "search": batch("search", _search_request),
-        "documents": batch("documents", result=_document),
-        "document-metadata": batch("document_metadata", result=_metadata),
+        "search": _batch("search", _search_request),
+        "documents": _batch("documents", result=_document),
+        "document-metadata": _batch("document_metadata", result=_metadata),
     },
-    "language": {"select-language": batch("select_language")},
+    "language": {"select-language": _batch("select_language")},
     "tool": {
-        "invoke-tool": batch(
-            "invoke_tool", lambda given: as_json(given) | {"name": given["tool_name"]}, _tool_result
+        "invoke-tool": _batch(
+            "invoke_tool",
+            lambda given: _as_json(given) | {"name": given["tool_name"]},
+            _tool_result,
         ),
-        "list-tools": fatal(_list_tools),
+        "list-tools": _fatal(_list_tools),
     },
     "streaming-output": {"[method]stream-output.write": _write},
+}
+
+
+def _reason_0_3(reason: FinishReason) -> FinishReason:
+    return FinishReason.STOP if reason is FinishReason.TOOL_CALLS else reason
+
+
+def _response_0_3(response: ChatResponse) -> Record:
+    message = {"role": response.message.role, "content": response.message.content or ""}
+    return {
+        **vars(response),
+        "message": message,
+        "finish_reason": _reason_0_3(response.finish_reason),
+    }
+
+
+def _event_0_3(event: ChatEvent) -> tuple[str, object] | None:
+    match event:
+        case MessageAppend():
+            return "message_append", event
+        case MessageBegin():
+            return "message_begin", event.role
+        case FinishReason():
+            return "message_end", _reason_0_3(event)
+        case TokenUsage():
+            return "usage", event
+    return None  # This version has no events for reasoning or tool calls.
+
+
+INTERFACES_0_3: Mapping[str, Interface] = {
+    **_SHARED,
+    "inference": {
+        **_COMPLETION,
+        "complete-v2": _batch("complete"),
+        "explain": _batch("explain"),
+        "chat": _batch("chat", result=_response_0_3),
+        **_stream("chat-stream", ChatRequest, _as_json, _event_0_3),
+    },
+}
+
+
+def _message_0_4(kind: str, fields: Record) -> Json:
+    if kind == "tool":
+        return {**fields, "role": kind, "tool_call_id": fields["tool_call_id"] or None}
+    return {"role": kind, **fields}
+
+
+def _request_0_4(given: Record) -> Json:
+    messages = [_message_0_4(*message) for message in given["messages"]]
+    return {**given, "messages": messages, "params": _as_json(given["params"])}
+
+
+def _response_0_4(response: ChatResponse) -> Record:
+    return {**vars(response), "message": encode(response.message)}
+
+
+def _event_0_4(event: ChatEvent) -> tuple[str, Any] | None:
+    match event:
+        case MessageAppend():
+            return "message_append", event
+        case Reasoning():
+            return "reasoning", event.content
+        case ToolCallEvent():
+            return "tool_call", event.tool_calls
+        case MessageBegin():
+            return "message_begin", event.role
+        case FinishReason():
+            return "message_end", event
+        case TokenUsage():
+            return "usage", event
+    return None  # This version cannot ask for an assessment.
+
+
+INTERFACES_0_4: Mapping[str, Interface] = {
+    **_SHARED,
+    "inference": {
+        **_COMPLETION,
+        "chat": _batch("chat", _request_0_4, _response_0_4),
+        **_stream("chat-stream", ChatRequest, _request_0_4, _event_0_4),
+    },
 }
 
 

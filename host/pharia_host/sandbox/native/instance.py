@@ -13,8 +13,9 @@ from wasmtime import component as wit
 from pharia_skill.csi import Csi
 
 from ...calls.call import Interrupted
+from ...calls.held import HeldFiles
 from ...calls.skill import Context, OutputItem, SkillAborted, SkillMisbehaved, SkillRaised
-from ...errors import ErrorKind
+from ...errors import HostError
 from .. import faults
 from ..runtime import Runtime
 from . import c_api
@@ -58,11 +59,12 @@ class Instance:
         self.context = context
         self.limits = linked.runtime.limits
         self.open_streams = 0
+        self.held_files = HeldFiles(self.limits)
         self.describing = False
         """Whether the guest is being asked for its metadata."""
         self.failure: BaseException | None = None
         """What a host function raised. It cannot pass through the guest, so it waits here."""
-        self.csi_failure: tuple[str, ErrorKind] = ("", "skill")
+        self.csi_failure: HostError | None = None
         """The last one that the guest was given, and its kind if the guest lets it through."""
         self._linked, self._runtime = linked, linked.runtime
         self._instance = _bindings.wasmtime_component_instance()
@@ -87,6 +89,7 @@ class Instance:
         c_api.store_delete(self._store)
         self._runtime.budget.give_back(self._memory + self._held)
         self.failure = None
+        self.held_files.files.clear()
         self.handles.close()
 
     @property

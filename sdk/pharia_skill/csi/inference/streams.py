@@ -1,4 +1,4 @@
-"""Replies that are read while the model writes them."""
+"""Replies that are read while the model writes them, and how their events join into one."""
 
 import json
 from abc import ABC, abstractmethod
@@ -6,10 +6,14 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from typing import Generic, Self, TypeVar, cast
 
-from .assembly import join_message
+from ..errors import CsiError
+from ..numerals import numeral
 from .tool import ToolCallRequest
 from .types import (
+    Assessment,
     ChatEvent,
+    ChatResponse,
+    Completion,
     CompletionAppend,
     CompletionEvent,
     FinishReason,
@@ -19,6 +23,8 @@ from .types import (
     Reasoning,
     TokenUsage,
     ToolCall,
+    ToolCallChunk,
+    ToolCallEvent,
 )
 
 Event = TypeVar("Event")
@@ -125,7 +131,7 @@ class ChatStreamResponse(_StreamResponse[ChatEvent]):
 def _written_call(text: str) -> ToolCallRequest | None:
     text = text.strip().removeprefix("```").removeprefix("json").removesuffix("```")
     try:
-        written = json.loads(text)
+        written = json.loads(text, parse_float=numeral)
     except ValueError:
         return None
     match written:
@@ -178,3 +184,70 @@ def chat_events(response: ChatStreamResponse) -> Generator[ChatEvent, None, None
 def completion_events(response: CompletionStreamResponse) -> Generator[CompletionEvent, None, None]:
     with response:
         yield from iter(response.next, None)
+
+
+def join_completion(events: Iterable[CompletionEvent]) -> Completion:
+    events = list(events)
+    appends = [event for event in events if isinstance(event, CompletionAppend)]
+    reason, usage = _ending(events)
+    logprobs = [entry for append in appends for entry in append.logprobs]
+    return Completion("".join(append.text for append in appends), reason, logprobs, usage)
+
+
+def join_chat(events: Iterable[ChatEvent]) -> ChatResponse:
+    events = list(events)
+    reason, usage = _ending(events)
+    logprobs = [entry for e in events if isinstance(e, MessageAppend) for entry in e.logprobs]
+    assessment = next((e for e in reversed(events) if isinstance(e, Assessment)), Assessment())
+    return ChatResponse(join_message(events), reason, logprobs, usage, **vars(assessment))
+
+
+def join_message(events: Iterable[ChatEvent]) -> Message:
+    """The assistant's message. A call that was cut off is not among its calls."""
+    content: list[str] = []
+    reasoning: list[str] = []
+    chunks: dict[int, list[ToolCallChunk]] = {}
+    cut_off = False
+    for event in events:
+        match event:
+            case MessageAppend():
+                content.append(event.content)
+            case Reasoning():
+                reasoning.append(event.content)
+            case ToolCallEvent():
+                for chunk in event.tool_calls:
+                    chunks.setdefault(chunk.index, []).append(chunk)
+            case FinishReason.LENGTH | FinishReason.CONTENT_FILTER:
+                cut_off = True
+    joined = (_join_call(chunks[index], cut_off) for index in sorted(chunks))
+    calls = [call for call in joined if call]
+    text = "".join(content)
+    return Message.assistant(
+        None if calls and not text else text, calls or None, "".join(reasoning) or None
+    )
+
+
+def _join_call(chunks: list[ToolCallChunk], cut_off: bool) -> ToolCall | None:
+    name = "".join(chunk.name or "" for chunk in chunks)
+    text = "".join(chunk.arguments or "" for chunk in chunks)
+    try:
+        arguments = json.loads(text if text or cut_off else "{}", parse_float=numeral)
+    except ValueError:
+        arguments = None
+    if isinstance(arguments, dict):
+        return ToolCall(next((chunk.id for chunk in chunks if chunk.id), ""), name, arguments)
+    if cut_off:
+        return None
+    raise CsiError(f"The arguments of the call to '{name}' are no JSON object: {text[:200]}")
+
+
+def _ending(events: Iterable[object]) -> tuple[FinishReason, TokenUsage]:
+    reason = usage = None
+    for event in events:
+        if isinstance(event, FinishReason):
+            reason = event
+        elif isinstance(event, TokenUsage):
+            usage = event
+    if reason is None or usage is None:
+        raise CsiError("The stream ended before its finish reason and usage.")
+    return reason, usage

@@ -96,6 +96,7 @@ class CompletionParams:
     _: KW_ONLY
     seed: int | None = None
     response_format: ResponseFormat | None = None
+    locale: str | None = None
 
 
 @dataclass
@@ -124,6 +125,8 @@ class ChatParams:
     """With `"close"`, a reply that would run out of tokens is brought to a valid end."""
     confidence: bool = False
     """Whether the reply says how sure the model is of each value."""
+    locale: str | None = None
+    """Such as `"de_DE"`. It decides what a copied `1.234` or `03/04/2026` means."""
 
 
 @dataclass
@@ -296,4 +299,19 @@ class Embeddings:
     """One vector of length 1 for each text, in order."""
 
     vectors: list[list[float]]
+    usage: TokenUsage
+
+
+@dataclass
+class RerankRequest:
+    model: str
+    query: str
+    texts: list[str]
+
+
+@dataclass
+class Reranking:
+    """A score for each text, in the texts' order. Higher is more relevant."""
+
+    scores: list[float]
     usage: TokenUsage

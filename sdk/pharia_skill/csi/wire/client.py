@@ -55,9 +55,12 @@ class JsonCsi(Csi):
         results = self._call(name, [operation.encode_request(request) for request in requests])
         return [operation.decode_result(*pair) for pair in zip(requests, results, strict=True)]
 
+    def _encode_stream(self, request: object) -> Json:
+        return encode(request)
+
     def _decoded(self, name: str, request: object) -> Generator[Any, None, None]:
         decode_event = STREAMS[name].decode_event
-        with closing(self._events(name, encode(request))) as events:
+        with closing(self._events(name, self._encode_stream(request))) as events:
             for event in events:
                 if (decoded := decode_event(*event)) is not None:
                     yield decoded

@@ -10,7 +10,6 @@ from datetime import datetime
 from typing import Any, TypeVar, get_args
 
 from pydantic import TypeAdapter, ValidationError
-from pydantic_core import to_json
 
 from ..document_index import (
     FilterCondition,
@@ -22,7 +21,7 @@ from ..document_index import (
     Without,
 )
 from ..errors import CsiError, describe
-from ..files import File, to_base64
+from ..files import File, encode_file
 from ..http import HttpRequest, HttpResponse
 from ..inference.tool import InvokeRequest, Tool
 from ..inference.types import (
@@ -36,6 +35,8 @@ from ..inference.types import (
     Regex,
     ToolCall,
 )
+from ..numerals import dumps as dumps
+from ..numerals import numeral
 
 Json = Any
 Value = TypeVar("Value")
@@ -43,11 +44,6 @@ Value = TypeVar("Value")
 
 class WireError(CsiError):
     """The JSON does not have the shape of the value that it stands for."""
-
-
-def dumps(value: Json) -> str:
-    """Strict JSON text: NaN and the infinities become null."""
-    return to_json(value, inf_nan_mode="null").decode()
 
 
 def encode(value: object) -> Json:
@@ -128,7 +124,7 @@ def _encode_body(message: HttpRequest | HttpResponse) -> Json:
 _ENCODERS: dict[type, Callable[[Any], Json]] = {
     bytes: list,
     datetime: datetime.isoformat,
-    File: lambda file: {"name": file.name, "data": to_base64(file.data)},
+    File: encode_file,
     Tool: lambda tool: {
         "name": tool.name,
         "description": tool.description,
@@ -163,7 +159,8 @@ def _message(data: Json) -> Json:
 
 def _call(data: Json) -> Json:
     given = data["arguments"]
-    return {**data, "arguments": json.loads(given or "{}") if isinstance(given, str) else given}
+    arguments = json.loads(given or "{}", parse_float=numeral) if isinstance(given, str) else given
+    return {**data, "arguments": arguments}
 
 
 def _params(data: Json) -> Json:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, Protocol
 import httpx2
 from opentelemetry.propagate import inject
 
-from ... import environment
+from ... import environment, http_clients
 from ...csi import CsiError, wire
+from ...csi.numerals import numeral
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8081"
 
@@ -33,19 +34,17 @@ class Client(CsiClient):
         address = variables.get("PHARIA_KERNEL_ADDRESS") or DEFAULT_ADDRESS
         self.address = (address if "://" in address else f"http://{address}").rstrip("/")
         token = variables.get("PHARIA_AI_TOKEN")
-        self._http = httpx2.Client(
+        self._http = http_clients.client(
             headers={"Authorization": f"Bearer {token}"} if token else {},
             # A reply may take as long as the model needs.
             timeout=httpx2.Timeout(None, connect=10),
-            # A proxy in the environment cannot reach this machine's loopback.
-            mounts={"all://127.0.0.1": None, "all://localhost": None},
             # Nobody closes a `DevCsi`, so it keeps no socket open.
-            limits=httpx2.Limits(max_keepalive_connections=0),
+            idle=0,
         )
 
     def run(self, function: str, data: Any) -> Any:
         with self._post(function, data) as response:
-            return json.loads(response.read())
+            return json.loads(response.read(), parse_float=numeral)
 
     def stream(self, function: str, data: Any) -> Generator[Event, None, None]:
         with self._post(function, data) as response:
@@ -68,11 +67,12 @@ class Client(CsiClient):
                 yield reply
         except httpx2.ConnectError as error:
             raise CsiError(
-                f"No host answers at {self.address} ({error}). Start one with `pharia-host run`, "
-                "or set PHARIA_KERNEL_ADDRESS."
+                f"No host answers at {self.address} ({http_clients.explain(error)}). "
+                "Start one with `pharia-host run`, or set PHARIA_KERNEL_ADDRESS."
             ) from None
         except httpx2.TransportError as error:
-            raise CsiError(f"The connection to {self.address} failed: {error}") from None
+            cause = http_clients.explain(error)
+            raise CsiError(f"The connection to {self.address} failed: {cause}.") from None
 
 
 class StreamError(CsiError, ValueError):

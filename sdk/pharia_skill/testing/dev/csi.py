@@ -12,6 +12,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter, Sp
 
 from ...csi.spans import describe_request, describe_result
 from ...csi.wire import OPERATIONS, Json, JsonCsi
+from ...http_clients import span_exporter
 from .client import Client, CsiClient
 
 
@@ -48,9 +49,7 @@ class DevCsi(JsonCsi):
                 stacklevel=2,
             )
         if os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") and self.existing_exporter() is None:
-            from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-
-            self.set_span_exporter(OTLPSpanExporter())
+            self.set_span_exporter(span_exporter())
 
     @classmethod
     def provider(cls) -> TracerProvider:

@@ -3,17 +3,20 @@
 Without flash attention, a token attends over all cells up to the highest in use, and llama.cpp can
 number only a few sequences. So only those that run have cells. The pages that an ended one leaves
 are parked in ordinary memory.
+
+A recurrent state cannot be taken apart into pages. There a whole sequence is saved and restored.
 """
 
 import itertools
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...pages import PAGE, common_length, pages_for
 from ...scheduler import S, Sequence, TokenChunk
-from .context import BatchEntry, LlamaContext, State
+from .library import BatchEntry, LlamaContext, State
 
 SCRATCH = 0
 """The sequence number through which a single page is parked and restored."""
@@ -32,7 +35,7 @@ def cells_for(sequences: list[Sequence]) -> int:
 
 @dataclass(eq=False)
 class _Slot:
-    """A sequence in the context. `tokens` and `table` are as of its last step, guesses included.
+    """A sequence in the context. `tokens` and `table` are as of its last step, drafts included.
     `pages` gives the index of each full page that others may share."""
 
     number: int
@@ -46,24 +49,33 @@ class _Slot:
         return self.owner.state is not self
 
 
-class Cache:
-    """llama.cpp touches all cells of a context at once, so it gets only the `cells` that are
-    needed, out of a range."""
+def _entries(slot: _Slot, chunk: TokenChunk[S], start: int) -> list[BatchEntry]:
+    tokens, first_row = chunk.sequence.tokens, chunk.end - chunk.rows
+    span = range(start, chunk.end)
+    return [BatchEntry(slot.number, at, tokens[at], at >= first_row) for at in span]
 
-    def __init__(self, context: LlamaContext, cells: range, *, paged: bool) -> None:
+
+class CellCache:
+    """llama.cpp touches all cells of a context at once, so it gets only the `cells` that are
+    needed, out of a range. Beyond `most_parked` pages, the oldest are dropped."""
+
+    def __init__(
+        self, context: LlamaContext, cells: range, most_parked: int, *, paged: bool
+    ) -> None:
         self.context = context
         self._cells = cells
+        self._most_parked = most_parked
         self._paged = paged
         self._slots: list[_Slot] = []
         self._parked: dict[int, State] = {}
         self._highest = self._slack = 0
 
     def compute(self, chunks: list[TokenChunk[S]]) -> list[NDArray[np.float32]]:
+        if not self._paged:
+            return self._compute_whole(chunks)
         for chunk in chunks:
             first = pages_for(chunk.start) - (chunk.twin is not None)
             self._forget(chunk.sequence.pages[first : pages_for(chunk.end)])
-        if not self._paged:
-            self._retire()
         slots = [self._slot(chunk.sequence) for chunk in chunks]
         starts = [self._align(slot, chunk) for slot, chunk in zip(slots, chunks, strict=True)]
         self._retire()
@@ -78,16 +90,32 @@ class Cache:
                     logits += self.context.decode(entries)
                     entries, unwritten = [], set()
                 self._share(slot, chunk)
-                assert not self._lacking(slot, chunk), "a cached page was lost"
-            tokens, first_row = chunk.sequence.tokens, chunk.end - chunk.rows
-            span = range(start, chunk.end)
-            entries += (BatchEntry(slot.number, at, tokens[at], at >= first_row) for at in span)
-            slot.tokens += tokens[len(slot.tokens) : chunk.end]
+                if dropped := self._lacking(slot, chunk):
+                    start = dropped[0][0] * PAGE
+                    self.context.cut(slot.number, start)
+            entries += _entries(slot, chunk, start)
+            slot.tokens += chunk.sequence.tokens[len(slot.tokens) : chunk.end]
             slot.table = list(chunk.sequence.pages)
-            unwritten.update(slot.table[chunk.start // PAGE :])
+            unwritten.update(slot.table[start // PAGE :])
             if len(slot.pages) < (settled := chunk.sequence.settled):
                 slot.pages = {page: index for index, page in enumerate(slot.table[:settled])}
         return logits + self.context.decode(entries)
+
+    def _compute_whole(self, chunks: list[TokenChunk[S]]) -> list[NDArray[np.float32]]:
+        self._retire()
+        slots = [self._slot(chunk.sequence) for chunk in chunks]
+        self._fit()
+        entries = []
+        for slot, chunk in zip(slots, chunks, strict=True):
+            if chunk.restore:
+                self.context.cut(slot.number)
+                self.context.restore(slot.number, cast(State, chunk.restore.data))
+            entries += _entries(slot, chunk, chunk.start)
+        logits = self.context.decode(entries)
+        for slot, chunk in zip(slots, chunks, strict=True):
+            if chunk.save:
+                chunk.save.data = self.context.save(slot.number)
+        return logits
 
     def _forget(self, pages: list[int]) -> None:
         """The scheduler has given these pages away to be written anew."""
@@ -105,8 +133,8 @@ class Cache:
         return slot
 
     def _align(self, slot: _Slot, chunk: TokenChunk[S]) -> int:
-        """Takes back wrong guesses, and shares what other slots hold. Gives the first position
-        that is left to compute."""
+        """Takes back rejected drafts, and shares what other slots hold. Gives the first
+        position that is left to compute."""
         computed = chunk.start if chunk.twin is None else chunk.start - chunk.start % PAGE
         length = min(computed, PAGE * common_length(slot.table, chunk.sequence.pages))
         if length < len(slot.tokens):
@@ -151,11 +179,14 @@ class Cache:
         """An ended slot is kept until the next step, whose requests often start like it."""
         for slot in [slot for slot in self._slots if slot.ended]:
             self._slots.remove(slot)
-            for page, index in slot.pages.items():
+            # The last first, so that a prefix is dropped from its end.
+            for page, index in reversed(slot.pages.items()):
                 if not self._holder(page):
                     self.context.share(slot.number, SCRATCH, index * PAGE, (index + 1) * PAGE)
                     self._parked[page] = self.context.save(SCRATCH)
                     self.context.cut(SCRATCH)
+                    if len(self._parked) > self._most_parked:
+                        del self._parked[next(iter(self._parked))]
             self.context.cut(slot.number)
 
     def _fit(self) -> None:

@@ -1,23 +1,36 @@
 """llama.cpp does the forward pass, on whatever it was built for. The step loop keeps the rest."""
 
+import contextlib
 import ctypes
+import os
 import weakref
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
 
-from ....config.engine import EngineSettings
-from ...jobs import ModelInfo
+from ....config.settings import EngineSettings
+from ...device import ordinary_cache_size
+from ...jobs import ModelInfo, gguf_parts
 from ...pages import PAGE, pages_for
 from ...scheduler import Budget, S, TokenChunk
+from ...states import StateBudget
 from ..network import CacheDropped, Outputs
-from .cache import CELL_BLOCK, Cache, cells_for
-from .context import MOST_SEQUENCES, BatchEntry, ContextShape, LlamaContext
-from .files import parts
-from .library import Handle, api, device_name, free_memory, gpus, load_model, metadata
+from .cache import CELL_BLOCK, CellCache, cells_for
+from .library import (
+    MOST_SEQUENCES,
+    BatchEntry,
+    ContextShape,
+    Handle,
+    LlamaContext,
+    api,
+    device_name,
+    free_memory,
+    gpus,
+    load_model,
+    metadata,
+)
 
 FEWEST_CELLS = 1024
 
@@ -25,11 +38,16 @@ RECURRENT_SEQUENCES = 16
 """Each takes its whole state from the start, whether it runs or not."""
 
 
-class Ggml:
+class GgmlNetwork:
     def __init__(self, file: Path, settings: EngineSettings) -> None:
         self._settings = settings
         self._gpus = _chosen_gpus(settings)
-        self._model = model = _load(file, self._gpus, settings.gpu_layers)
+        # A mapped file would change the model when it is written to, and on a CPU it would lie
+        # beside the rearranged weights. But nothing else serves a model that exceeds the memory.
+        room = psutil.virtual_memory().available + sum(map(free_memory, self._gpus))
+        mapped = sum(part.stat().st_size for part in gguf_parts(file)) > 0.8 * room
+        self._mapped = {part: part.stat() for part in gguf_parts(file) if mapped}
+        self._model = model = _load(file, self._gpus, settings.gpu_layers, mapped=mapped)
         weakref.finalize(self, api.llama_model_free, model)
         self.info = ModelInfo(
             api.llama_model_n_ctx_train(model),
@@ -38,9 +56,9 @@ class Ggml:
             api.llama_ftype_name(api.llama_model_ftype(model)).decode(),
         )
         self._cell_size, self._state_size, self._paged = self._measure()
-        self.info = replace(self.info, reuses_prefixes=self._paged)
         self._budget = Budget(0, 0, 0)
-        self._cache: Cache | None = None
+        self._cache: CellCache | None = None
+        self._most_parked = 0
         self._flash_attention = bool(self._gpus)
 
     def _measure(self) -> tuple[int, int, bool]:
@@ -63,21 +81,28 @@ class Ggml:
     def allocate(self, cache_size: int) -> Budget:
         self._drop_cache()
         settings, on_gpu = self._settings, bool(self._gpus)
+        # Parked pages and saved states lie in ordinary memory, wherever the cells are.
+        spare = cache_size
         if on_gpu:
             cache_size = min(cache_size, int(0.85 * sum(map(free_memory, self._gpus))))
+            spare = min(cache_size, ordinary_cache_size())
+        states = None
         if self._paged:
             # Ended sequences keep their numbers for a step, and one number is for parking.
             most = (MOST_SEQUENCES // (1 + self._twins) - 1) // 2
             sequences = min(settings.batch_size or 64, most)
         else:
-            most = min(MOST_SEQUENCES, cache_size // 2 // max(self._state_size, 1))
+            size = max(self._state_size, PAGE * self._cell_size)
+            most = min(MOST_SEQUENCES, cache_size // 4 // size)
             sequences = max(1, min(settings.batch_size or RECURRENT_SEQUENCES, most))
-            cache_size = max(0, cache_size - sequences * self._state_size)
+            states = StateBudget(min(spare, cache_size // 4) // size, self._cell_size / size)
+            cache_size = max(0, cache_size - (sequences + states.saved) * size)
         pages = sequences * pages_for(self.info.context_length)
         if self._cell_size:
             pages = cache_size // (PAGE * self._cell_size)
         step_tokens = settings.step_tokens or (2048 if on_gpu else 256)
-        self._budget = Budget(sequences, step_tokens, pages, paged=self._paged)
+        self._budget = Budget(sequences, step_tokens, pages, paged=self._paged, states=states)
+        self._most_parked = spare // max(PAGE * self._cell_size, 1)
         return self._budget
 
     def arrange(self, chunks: list[TokenChunk[S]]) -> list[TokenChunk[S]]:
@@ -91,11 +116,15 @@ class Ggml:
             raise CacheDropped
         cache = self._cache = self._cache or self._new_cache()
         try:
+            self._check_file()
             logits = cache.compute(chunks)
+            self._check_file()
         except Exception:
             self._drop_cache()  # The scheduler forgets what it held too.
             raise
-        return torch.empty(0), torch.from_numpy(np.concatenate(logits)) if logits else None
+        if len(logits) > 1:
+            logits = [np.concatenate(logits)]
+        return torch.empty(0), torch.from_numpy(logits[0]) if logits else None
 
     def describe(self) -> str:
         cells = (
@@ -103,14 +132,21 @@ class Ggml:
             if self._cell_size
             else "no KV cache"
         )
-        reuse = "" if self._paged else ", with no prefix reuse or guesses since it keeps a state"
+        reuse = "" if self._paged else ", and saved states for prefixes"
         return f"llama.cpp on {self.info.device}, {cells}{reuse}"
+
+    def _check_file(self) -> None:
+        for part, loaded in self._mapped.items():
+            with contextlib.suppress(FileNotFoundError):
+                now = part.stat()
+                if os.path.samestat(now, loaded) and now.st_mtime_ns != loaded.st_mtime_ns:
+                    raise RuntimeError(f"{part} was written to while in use. Restart the host.")
 
     @property
     def _twins(self) -> bool:
         return self._paged and api.llama_model_n_swa(self._model) > 0
 
-    def _new_cache(self) -> Cache:
+    def _new_cache(self) -> CellCache:
         budget = self._budget
         most = budget.pages * PAGE if self._cell_size else FEWEST_CELLS
         fewest = min(max(FEWEST_CELLS, self._rotation_limit() + CELL_BLOCK), most)
@@ -118,7 +154,7 @@ class Ggml:
         batch = min(512, budget.step_tokens + 2 * budget.sequences)
         shape = ContextShape(fewest, numbers, batch, self._flash_attention)
         context = LlamaContext(self._model, shape, on_gpu=bool(self._gpus), twins=self._twins)
-        return Cache(context, range(fewest, most), paged=self._paged)
+        return CellCache(context, range(fewest, most), self._most_parked, paged=self._paged)
 
     def _rotation_limit(self) -> int:
         """LongRoPE rotates by other angles in a context above this size, so ours stays there."""
@@ -154,14 +190,12 @@ def _chosen_gpus(settings: EngineSettings) -> list[Handle]:
     )
 
 
-def _load(file: Path, devices: list[Handle], gpu_layers: int | None) -> Handle:
+def _load(file: Path, devices: list[Handle], gpu_layers: int | None, *, mapped: bool) -> Handle:
     params = api.llama_model_default_params()
     listed = (ctypes.c_void_p * (len(devices) + 1))(*devices)
     params.devices = ctypes.cast(listed, ctypes.c_void_p)
     params.n_gpu_layers = 0 if not devices else gpu_layers or -1
-    size = sum(part.stat().st_size for part in parts(file))
-    # A CPU rearranges most weights, and would hold a mapped file beside them.
-    if not devices and size < psutil.virtual_memory().available * 0.8:
+    if not mapped:
         params.load_mode = api.LLAMA_LOAD_MODE_NONE
     params.use_extra_bufts = bool(devices) or not _faster_as_stored(file)
     return load_model(file, params)

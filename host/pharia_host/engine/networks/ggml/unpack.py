@@ -11,8 +11,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from .library import LibraryError, api
-from .tokenizer import PROBES, build_tokenizer
-from .vocabulary import GgufVocabulary
+from .tokenizer import PROBES, GgufVocabulary, build_tokenizer
 
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "top_k": "top_k"}
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...pages import PAGE
 from ...scheduler import S, TokenChunk
+from ..network import Outputs
 
 
 @dataclass(frozen=True)
@@ -87,3 +88,16 @@ def pack(chunks: list[TokenChunk[S]]) -> tuple[list[int], list[int], list[int], 
             slots.append(pages[position // PAGE] * PAGE + position % PAGE)
         rows += range(len(tokens) - chunk.rows, len(tokens))
     return tokens, positions, slots, rows
+
+
+class Decoder(Protocol):
+    """A model's forward pass. `layers` are those that attend, and `sources` says for each which
+    layer of the model makes its keys and values."""
+
+    name: str
+    layers: list[AttentionLayer]
+    sources: list[int]
+
+    def __call__(
+        self, tokens: Tensor, positions: Tensor, rows: Tensor | None, attention: Attention
+    ) -> Outputs: ...

@@ -11,12 +11,37 @@ from torch import Tensor
 
 from ...device import Device
 from ...jobs import ModelSpec
-from ..network import Outputs
+from ..network import Config, Outputs
 from .attention import Attention, AttentionLayer
-from .decoder import Unsupported
-from .kernels.selection import Selection
-from .layout import Layout
+from .layout import Layout, read_layout
+from .operators import KernelSelection
+from .paged import PagedNetwork
 from .weights import Linear, StoredRows, Weights, linear
+
+_Q, _K, _V, _O = (f"self_attn.{name}_proj" for name in "qkvo")
+
+
+def is_fusable(spec: ModelSpec, config: Config) -> bool:
+    """Whether the config has a layout, and the checkpoint has just the modules of that layout."""
+    if spec.kind == "encoder" or not (layout := read_layout(config, spec.folder)):
+        return False
+    parts = [_Q, _K, _V, _O, *layout.gate_up, layout.down]
+    parts += ["input_layernorm", "post_attention_layernorm"]
+    parts += ["self_attn.q_norm", "self_attn.k_norm"] if layout.qk_norm else []
+    needed = {f"layers.{index}.{part}" for index in range(len(layout.windows)) for part in parts}
+    needed |= {"embed_tokens", "norm"}
+    if spec.kind == "causal" and not layout.tied:
+        needed.add("lm_head")
+    names = Weights(spec.folder).unread
+    stored = {name.rpartition(".")[0] for name in names if not name.endswith("inv_freq")}
+    return needed <= stored <= needed | {"lm_head"}
+
+
+def load_fused(spec: ModelSpec, config: Config, device: Device) -> PagedNetwork:
+    layout, kernels = read_layout(config, spec.folder), KernelSelection(device)
+    assert layout is not None
+    info = device.info(layout.context_length, layout.vocab_size)
+    return PagedNetwork(FusedDecoder(spec, layout, device, kernels), info, device, kernels)
 
 
 @dataclass(frozen=True)
@@ -30,17 +55,25 @@ class _Layer:
     down: Linear
 
 
-class Fused:
+class FusedDecoder:
     name = "fused forward"
 
-    def __init__(self, spec: ModelSpec, layout: Layout, device: Device, kernels: Selection) -> None:
+    def __init__(
+        self, spec: ModelSpec, layout: Layout, device: Device, kernels: KernelSelection
+    ) -> None:
         self._layout, self._device, self._kernels = layout, device, kernels
         self._frequencies = layout.frequencies.to(device.place, torch.float32)
+        # The stream is kept divided by the residual multiplier, so updates are added as they are.
+        # Only the norms' epsilon can tell, and no weight has to be scaled and rounded.
+        times = layout.multipliers
+        self._embedding_factor = times.embedding / times.residual
+        self._epsilon = layout.epsilon / times.residual**2
         # A CPU has no fused RMS norm. Four operators do it there, as x w √n / hypot(|x|, √(n ε)).
         spelled_out = not (device.cuda or device.kernels) and device.dtype == torch.float32
-        self._floor = torch.tensor(layout.hidden * layout.epsilon).sqrt() if spelled_out else None
+        self._floor = torch.tensor(layout.hidden * self._epsilon).sqrt() if spelled_out else None
         shape = layout.heads, layout.kv_heads, layout.width
-        self.layers = [AttentionLayer(*shape, layout.width**-0.5, w) for w in layout.windows]
+        self.layers = [AttentionLayer(*shape, times.attention, w) for w in layout.windows]
+        self.sources = list(range(len(self.layers)))
 
         weights = Weights(spec.folder)
         # First, because the head is the largest matrix and needs the most room to be packed.
@@ -50,7 +83,7 @@ class Fused:
         # A layer's last sum is made together with the norm that follows it.
         self._next_norms = [*(layer.attention_norm for layer in self._layers[1:]), final_norm]
         if left := [n for n in weights.unread if not n.endswith(("inv_freq", "lm_head.weight"))]:
-            raise Unsupported(f"it has a further tensor {left[0]}")
+            raise ValueError(f"its architecture has no place for its tensor {left[0]}.")
         kernels.try_operators(layout)
 
     def __call__(
@@ -65,21 +98,23 @@ class Fused:
     ) -> Outputs:
         layout, operators, count = self._layout, self._kernels.operators, len(tokens)
         add_norm = operators.add_norm if self._floor is None else self._add_norm
-        epsilon, slots = layout.epsilon, attention.slots
+        epsilon, slots = self._epsilon, attention.slots
         angles = positions[:, None, None] * self._frequencies
         turns = torch.polar(torch.full_like(angles, layout.amplitude), angles)
-        stream = self._embed(tokens).to(self._device.dtype)
+        unturned = turns if all(layout.rotated) else torch.ones_like(turns)
+        stream = _times(self._embed(tokens).to(self._device.dtype), self._embedding_factor)
         hidden = self._norm(stream, self._layers[0].attention_norm)
         for index, layer in enumerate(self._layers):
             qkv, cache = layer.qkv(hidden).view(count, -1, layout.width), attention.cache[index]
-            queries = operators.rotate(qkv, turns, layer.qk_norm, epsilon, cache, slots)
+            own = turns if layout.rotated[index] else unturned
+            queries = operators.rotate(qkv, own, layer.qk_norm, layout.epsilon, cache, slots)
             update = layer.output(attention.read(index, queries, self.layers[index]))
             stream, hidden = add_norm(stream, update, layer.mlp_norm, epsilon)
             update = layer.down(operators.gate(layer.gate_up(hidden)))
             stream, hidden = add_norm(stream, update, self._next_norms[index], epsilon)
         if rows is None or self._head is None:
             return hidden, None
-        return hidden, self._head(hidden.index_select(0, rows))
+        return hidden, self._head(_times(hidden.index_select(0, rows), layout.multipliers.logits))
 
     def _add_norm(
         self, stream: Tensor, update: Tensor, weight: Tensor, epsilon: float
@@ -88,7 +123,7 @@ class Fused:
 
     def _norm(self, values: Tensor, weight: Tensor) -> Tensor:
         if self._floor is None:
-            return torch.rms_norm(values, weight.shape, weight, self._layout.epsilon)
+            return torch.rms_norm(values, weight.shape, weight, self._epsilon)
         length = torch.linalg.vector_norm(values, dim=-1, keepdim=True).hypot_(self._floor)
         return values.mul(weight).div_(length)
 
@@ -98,10 +133,9 @@ class Fused:
     def _ends(self, weights: Weights, headed: bool) -> tuple[Linear, Linear | None]:
         layout, device = self._layout, self._device
         shape = layout.vocab_size, layout.hidden
-        stored = weights.locate("embed_tokens.weight")
         table = weights.take("embed_tokens.weight", *shape).to(device.place)
         embed: Linear = (
-            functools.partial(table.index_select, 0) if device.cuda else StoredRows(*stored, table)
+            functools.partial(table.index_select, 0) if device.cuda else StoredRows(table)
         )
         if not headed:
             return embed, None
@@ -121,14 +155,12 @@ class Fused:
             """Puts the two halves of each head side by side, to rotate them as complex numbers."""
             return tensor.view(-1, 2, width // 2, *tensor.shape[1:]).transpose(1, 2).flatten(0, 2)
 
-        def joined(module: str, inputs: int, **outputs: int) -> Linear:
+        def joined(inputs: int, outputs: dict[str, int]) -> Linear:
             def stack(kind: str, *shape: int) -> Tensor:
-                parts = {
-                    n: take(f"{module}.{n}_proj.{kind}", o, *shape) for n, o in outputs.items()
-                }
-                return torch.cat([paired(t) if n in ("q", "k") else t for n, t in parts.items()])
+                parts = {n: take(f"{n}.{kind}", size, *shape) for n, size in outputs.items()}
+                return torch.cat([paired(t) if n in (_Q, _K) else t for n, t in parts.items()])
 
-            biased = f"layers.{index}.{module}.{next(iter(outputs))}_proj.bias" in weights.unread
+            biased = f"layers.{index}.{next(iter(outputs))}.bias" in weights.unread
             return linear(stack("weight", inputs), stack("bias") if biased else None, self._device)
 
         qk_norm = None
@@ -137,13 +169,17 @@ class Fused:
             qk_norm = self._place(torch.stack([q] * layout.heads + [k] * layout.kv_heads))
         return _Layer(
             attention_norm=self._norm_weight(take("input_layernorm.weight", hidden)),
-            qkv=joined("self_attn", hidden, q=queries, k=keys, v=keys),
+            qkv=joined(hidden, {_Q: queries, _K: keys, _V: keys}),
             qk_norm=qk_norm,
-            output=joined("self_attn", queries, o=hidden),
+            output=joined(queries, {_O: hidden}),
             mlp_norm=self._norm_weight(take("post_attention_layernorm.weight", hidden)),
-            gate_up=joined("mlp", hidden, gate=inner, up=inner),
-            down=joined("mlp", inner, down=hidden),
+            gate_up=joined(hidden, dict.fromkeys(layout.gate_up, 2 * inner // len(layout.gate_up))),
+            down=joined(inner, {layout.down: hidden}),
         )
 
     def _place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device.place, self._device.dtype)
+
+
+def _times(values: Tensor, factor: float) -> Tensor:
+    return values if factor == 1 else values.mul_(factor)

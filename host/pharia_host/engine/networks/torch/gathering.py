@@ -1,6 +1,7 @@
 """Attention in plain torch: a group of tokens gathers its pages, and makes one fused call."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +12,6 @@ from torch.nn.functional import scaled_dot_product_attention
 from ...device import Device, upload
 from ...pages import PAGE, pages_for
 from ...scheduler import S, TokenChunk
-from . import grouping
 from .attention import AttentionLayer
 
 MIB = 1 << 20
@@ -104,22 +104,40 @@ def together(chunks: list[TokenChunk[S]], device: torch.device) -> Gathered:
     return Gathered(slice(first, last + 1) if adjacent else upload(pages, device), distance)
 
 
+@dataclass(frozen=True)
+class _Costs:
+    """In the time that one query takes on one page. `most_pages` bounds one gather."""
+
+    call: int
+    gather: int
+    most_pages: int
+
+
 class Gathering:
-    """The groups that suit one model on one device."""
+    """Cuts a step's chunks into the groups that make one call to attention each."""
 
     def __init__(self, layers: list[AttentionLayer], device: Device) -> None:
         self._place = device.place
         page = max(math.prod(layer.page_shape) for layer in layers) * device.dtype.itemsize
         if device.cuda:
-            self.costs = grouping.Costs(20_000, 16, 256 * MIB // page)
+            self.costs = _Costs(20_000, 16, 256 * MIB // page)
         else:
-            self.costs = grouping.Costs(80, 6, 8 * MIB // page)
+            self.costs = _Costs(80, 6, 8 * MIB // page)
 
     def arrange(self, chunks: list[TokenChunk[S]]) -> list[TokenChunk[S]]:
-        return grouping.arrange(chunks)
+        """Chunks that share a prefix go side by side, and lone decoded tokens last, by length."""
+        # A prefix shorter than four pages is not worth sharing a group for.
+        fourth_pages = Counter(chunk.sequence.pages[:4][-1] for chunk in chunks)
+
+        def place(chunk: TokenChunk[S]) -> tuple[int, list[int]]:
+            pages = chunk.sequence.pages
+            alone = chunk.size == 1 and fourth_pages[pages[:4][-1]] == 1
+            return (chunk.end, []) if alone else (0, pages)
+
+        return sorted(chunks, key=place)
 
     def groups(self, chunks: list[TokenChunk[S]]) -> list[Gathered]:
-        return [self._group(*run) for run in grouping.groups(chunks, self.costs)]
+        return [self._group(*run) for run in _runs(chunks, self.costs)]
 
     def _group(self, separately: bool, chunks: list[TokenChunk[S]]) -> Gathered:
         place = self._place
@@ -130,3 +148,28 @@ class Gathering:
             row[:] = chunk.sequence.pages[0]
             row[: len(chunk.sequence.pages)] = chunk.sequence.pages
         return separate(upload(table, place), upload([chunk.start for chunk in chunks], place))
+
+
+def _runs(chunks: list[TokenChunk[S]], costs: _Costs) -> list[tuple[bool, list[TokenChunk[S]]]]:
+    """Runs of chunks, each with whether its tokens should attend `separate`ly or `together`.
+
+    A run grows for as long as that is cheaper than starting the next one.
+    """
+    runs: list[tuple[bool, list[TokenChunk[S]]]] = []
+    union: set[int] = set()
+    tokens = widest = cost = 0
+    for chunk in chunks:
+        own = chunk.sequence.pages[: pages_for(chunk.end)]
+        alone = len(own) * (costs.gather + chunk.size)
+        union.update(own)
+        tokens, widest = tokens + chunk.size, max(widest, len(own))
+        options = [(len(union) * (costs.gather + tokens), False, len(union))]
+        if runs and tokens == len(runs[-1][1]) + 1:
+            options.append((tokens * widest * (costs.gather + 1), True, tokens * widest))
+        joined, separately, gathered = min(options)
+        if runs and joined <= cost + costs.call + alone and gathered <= costs.most_pages:
+            runs[-1], cost = (separately, [*runs[-1][1], chunk]), joined
+        else:
+            runs.append((False, [chunk]))
+            union, tokens, widest, cost = set(own), chunk.size, len(own), alone
+    return runs

@@ -15,12 +15,10 @@ from torch import Tensor
 from ....caller import Caller
 from ...device import Device, upload
 from ...pages import pages_for
-from ...scheduler import GUESSED_ROWS, S, Sequence, TokenChunk
+from ...scheduler import DRAFT_ROWS, S, Sequence, TokenChunk
 from ..network import Outputs
-from .attention import Attention, Group, pack
-from .decoder import Decoder
+from .attention import Attention, Decoder, Group, pack
 from .gathering import Gathering, separate
-from .recording import Recorder
 from .tiles import Tiling, lay_out
 
 FEWEST_PAGES = 8
@@ -52,7 +50,7 @@ class Graphs:
         self._cache = cache
         self._device = device
         self._grouping = grouping
-        self._most_logits = device.batch_size + GUESSED_ROWS
+        self._most_logits = device.batch_size + DRAFT_ROWS
         if isinstance(grouping, Tiling):
             self._most_rows = _bucket(self._most_logits + device.step_tokens)
             longest = min(pages_for(context_length), len(cache[0]))
@@ -63,7 +61,7 @@ class Graphs:
         self._inputs = torch.zeros(size, dtype=torch.int64, device=device.place)
         self._padding = Sequence([0], Caller(), 0, logits=False)
         self._padding.pages = [len(cache[0]) - 1]
-        self._recorder = Recorder(device)
+        self._recorder = GraphRecorder(device)
         self._recorded: dict[StepShape, Callable[[], None]] = {}
         self._outputs: list[Tensor] = []
 
@@ -140,3 +138,33 @@ def _bucket(count: int) -> int:
     """Up to 16, a power of two. Beyond, where padding begins to cost time, also 24, 48, 96..."""
     power = _power(count)
     return power * 3 // 4 if 16 < count <= power * 3 // 4 else power
+
+
+class GraphRecorder:
+    """Turns a function on fixed tensors into one that replays it. A CPU just calls it again."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        if device.cuda:
+            self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+            # The graphs can share their scratch memory, as none leaves a result in it.
+            self._pool = torch.cuda.graph_pool_handle()
+
+    def record(self, function: Callable[[], None]) -> Callable[[], None]:
+        function()  # Kernels are compiled here, which a capture would not allow.
+        if not self._device.cuda:
+            return function
+        torch.cuda.synchronize()
+        # A rehearsal: waiting for the device would wreck a capture, whereas here it only raises.
+        mode = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            with torch.cuda.stream(self._stream):
+                function()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+            torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+            function()
+        return graph.replay

@@ -1,29 +1,27 @@
 """Loads a checkpoint into transformers' own modules."""
 
 import contextlib
+import itertools
 from functools import partial
 
+import psutil
 import torch
 import transformers
 
 from ...device import Device
 from ...jobs import ModelSpec
-from ..network import Network
-from .cross_encoder import CrossEncoder
-from .decoder import Pretrained, Unsupported
-from .encoder import Encoder
-from .general import on_pages
-from .plain import Plain
-from .processor import has_processor
-from .support import language_model_loader, reads_images
-from .vision import attention_of, with_vision
+from ..network import Config, Network, Pretrained
+from .encoder import CrossEncoder, Encoder
+from .modules import language_network
+from .preflight import model_class, quantisation_of, quiet_transformers, reads_images
+from .vision import attention_of, has_processor, with_vision
 
 CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
 UNSTATED_CONTEXT = 8192
 
 
-def load_pretrained(spec: ModelSpec, architecture: str, device: Device) -> Network:
-    model = _model(spec, architecture, device)
+def load_pretrained(spec: ModelSpec, config: Config, device: Device) -> Network:
+    model, architecture = _model(spec, config, device), config["model_type"]
     info = device.info(_context_length(model), model.config.get_text_config().vocab_size)
     if spec.kind == "encoder":
         padding = getattr(model.config, "pad_token_id", None) or 0
@@ -36,10 +34,7 @@ def load_pretrained(spec: ModelSpec, architecture: str, device: Device) -> Netwo
             model.set_experts_implementation("grouped_mm")
     sees = spec.kind == "causal" and reads_images(architecture)
     native = attention_of(model) if sees else {}
-    try:
-        network: Network = on_pages(model, info, device)
-    except Unsupported as reason:
-        network = Plain(model, info, device, str(reason))
+    network = language_network(model, info, device)
     return with_vision(network, model, native, spec.folder, device) if sees else network
 
 
@@ -48,15 +43,16 @@ def _hidden_states(model: Pretrained, tokens: torch.Tensor, present: torch.Tenso
     return hidden
 
 
-def _model(spec: ModelSpec, architecture: str, device: Device) -> Pretrained:
-    library: Pretrained = transformers
-    library.logging.set_verbosity_error()
-    library.logging.disable_progress_bar()
-    loader = language_model_loader(architecture) if spec.kind == "causal" else library.AutoModel
-    if spec.scores:
-        loader = library.AutoModelForSequenceClassification
+def _model(spec: ModelSpec, config: Config, device: Device) -> Pretrained:
+    library, architecture = quiet_transformers(), config["model_type"]
+    loader = model_class(spec, architecture)
     if spec.kind == "causal" and reads_images(architecture) and has_processor(spec.folder):
         loader = library.AutoModelForImageTextToText
+    options = {}
+    if quantisation_of(config).get("quant_method") == "mxfp4":
+        # To compute in four bits, transformers would download kernels from the hub and run them.
+        options["quantization_config"] = library.Mxfp4Config(dequantize=True)
+        _check_room(spec, loader, device)
     model, report = loader.from_pretrained(
         spec.folder,
         dtype=device.dtype,
@@ -65,6 +61,7 @@ def _model(spec: ModelSpec, architecture: str, device: Device) -> Pretrained:
         local_files_only=True,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
+        **options,
     )
     # transformers would fill these with random numbers.
     if missing := sorted(n for n in report["missing_keys"] if spec.scores or "pooler." not in n):
@@ -73,7 +70,24 @@ def _model(spec: ModelSpec, architecture: str, device: Device) -> Pretrained:
         raise ValueError(f"its tensor {name} has the shape {list(found)}, not {list(wanted)}.")
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # The default leaves the cap out.
+    if not device.cuda:
+        # Weights that needed no conversion are still mapped, and would change with their file.
+        for tensor in itertools.chain(model.parameters(), model.buffers()):
+            tensor.data = tensor.data.clone()
     return model.to(device.place).eval().requires_grad_(False)
+
+
+def _check_room(spec: ModelSpec, loader: Pretrained, device: Device) -> None:
+    """Widened weights are several times their file, and running out would end the process."""
+    config = transformers.AutoConfig.from_pretrained(spec.folder, trust_remote_code=False)
+    with torch.device("meta"):
+        needed = loader.from_config(config).num_parameters() * device.dtype.itemsize
+    if needed > (free := psutil.virtual_memory().available):
+        raise ValueError(
+            f"its MXFP4 weights take {needed / 1e9:.1f} GB once they are widened, and "
+            f"{free / 1e9:.1f} GB of memory are free. Use a GGUF file of the model, which stays "
+            "in four bits, or serve it with vLLM and give the alias a `url`."
+        )
 
 
 def _groups_on_device(device: Device) -> bool:

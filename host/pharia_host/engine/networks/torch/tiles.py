@@ -1,6 +1,6 @@
 """Cuts a step's queries into tiles, which the attention kernel takes one to a program.
 
-A tile is a few consecutive tokens of one sequence. Decoded, forced and guessed tokens go into
+A tile is a few consecutive tokens of one sequence. Decoded, forced and draft tokens go into
 small tiles, whose context is split among several programs. Chunks of prompts go into large ones.
 """
 

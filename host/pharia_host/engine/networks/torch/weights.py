@@ -1,19 +1,20 @@
 """Reads a checkpoint one tensor at a time, and makes matrices ready to multiply by."""
 
+import contextlib
 import functools
 import json
 import os
+import tempfile
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from ...device import Device
-from .decoder import Unsupported
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -34,39 +35,34 @@ class Weights:
                     self.unread[name.removeprefix("model.")] = (folder / file, name)
 
     def take(self, name: str, *shape: int) -> Tensor:
-        file, stored = self._find(name)
-        del self.unread[name]
+        if name not in self.unread:
+            raise ValueError(f"its weights lack {name}.")
+        file, stored = self.unread.pop(name)
         # Opened anew each time, or the mapped file would come to count as our memory.
         with safe_open(file, "pt") as opened:
             tensor: Tensor = opened.get_tensor(stored).clone()
-        if tensor.shape != shape or not tensor.is_floating_point():
-            raise Unsupported(f"its tensor {name} is {tensor.dtype} {list(tensor.shape)}")
+        if tensor.shape != shape:
+            raise ValueError(
+                f"its tensor {stored} has the shape {list(tensor.shape)}, not {list(shape)}."
+            )
+        if not tensor.is_floating_point():
+            raise ValueError(f"its tensor {stored} is {tensor.dtype}, yet it is not quantised.")
         return tensor
-
-    def locate(self, name: str) -> tuple[Path, int]:
-        """The file of a tensor that is still unread, and where in it the tensor starts."""
-        file, stored = self._find(name)
-        with file.open("rb") as stream:
-            header = stream.read(int.from_bytes(stream.read(8), "little"))
-            return file, stream.tell() + json.loads(header)[stored]["data_offsets"][0]
-
-    def _find(self, name: str) -> tuple[Path, str]:
-        if name not in self.unread:
-            raise Unsupported(f"it has no tensor {name}")
-        return self.unread[name]
 
 
 class StoredRows:
-    """Looks up embeddings in the checkpoint's file. A step needs only a few of the rows, and for
-    a small model the table would be a fifth of its memory."""
+    """Looks up embeddings in a file. A step needs only a few of the rows, and for a small model
+    the table would be a fifth of its memory. The file is a copy, which nobody can write over."""
 
-    def __init__(self, file: Path, start: int, table: Tensor) -> None:
-        self._descriptor = os.open(file, os.O_RDONLY)
+    def __init__(self, table: Tensor) -> None:
+        with tempfile.TemporaryFile() as file:
+            file.write(table.view(torch.uint8).numpy().data)
+            self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor)
-        self._start, self._size, self._dtype = start, table[0].nbytes, table.dtype
+        self._size, self._dtype = table[0].nbytes, table.dtype
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        places = (self._start + token * self._size for token in tokens.tolist())
+        places = (token * self._size for token in tokens.tolist())
         rows = bytearray().join(os.pread(self._descriptor, self._size, at) for at in places)
         return torch.frombuffer(rows, dtype=self._dtype).view(len(tokens), -1)
 
@@ -75,13 +71,44 @@ def linear(weight: Tensor, bias: Tensor | None, device: Device) -> Linear:
     """On a CPU, weights that were stored at half width stay so, while sums are in float32.
     That halves what each step reads from memory and leaves the results as they are."""
     half = weight.dtype in (torch.float16, torch.bfloat16)
-    if half and not device.cuda and device.dtype == torch.float32 and _can_pack():
+    if half and _packs(device):
         wide = weight.float()
         if max(wide.max(), -wide.min()) <= torch.finfo(torch.float16).max:
             return _packed(wide, None if bias is None else bias.float())
     weight = weight.to(device.place, device.dtype)
     bias = None if bias is None else bias.to(device.place, device.dtype)
     return lambda inputs: functional.linear(inputs, weight, bias)
+
+
+def pack_linears(model: nn.Module, device: Device, agrees: Callable[[], bool]) -> None:
+    """Does the same for the modules of transformers that `agrees` runs. Their wide weights are
+    freed, unless the model then no longer agrees with itself, because it reads them elsewhere."""
+    if not _packs(device):
+        return
+    used: set[nn.Linear] = set()
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if type(module) is nn.Linear:
+                hooks.enter_context(module.register_forward_pre_hook(lambda m, _: used.add(m)))
+        agrees()
+    halves: dict[nn.Linear, Tensor] = {}
+    for module in used:
+        narrowed = (module.weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
+        if (
+            half := next((w for w in narrowed if w.float().equal(module.weight)), None)
+        ) is not None:
+            halves[module], vars(module)["forward"] = half, linear(half, module.bias, device)
+            # It keeps the shape and type that a model may ask for, and takes no memory.
+            module.weight = nn.Parameter(torch.tensor(torch.nan).expand(half.shape), False)
+    with contextlib.suppress(RuntimeError):
+        if not halves or agrees():
+            return
+    for module, half in halves.items():
+        module.weight = nn.Parameter(half.float(), False)
+
+
+def _packs(device: Device) -> bool:
+    return not device.cuda and device.dtype == torch.float32 and _can_pack()
 
 
 def _packed(weight: Tensor, bias: Tensor | None) -> Linear:

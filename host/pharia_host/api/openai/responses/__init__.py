@@ -1,1 +1,0 @@
-"""The Responses API, without its state: one response is one chat."""

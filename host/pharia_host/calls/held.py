@@ -1,0 +1,155 @@
+"""Files that stay in the host while a skill runs.
+
+In JSON, a reference stands in the place of such a file's base64. A skill that only passes a file
+on, to be read, drawn or shown to a model, so never has its bytes.
+"""
+
+import binascii
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from pharia_skill.csi import File
+from pharia_skill.csi.files import HELD, to_base64
+from pharia_skill.csi.subschemas import SchemaPlace
+from pharia_skill.csi.wire import Json, WireError, encode
+
+from ..config.limits import MIB, Limits
+from ..errors import TooLarge
+
+_REFERENCE = re.compile(rf"({HELD}[0-9a-f]{{32}})".encode())
+# A shorter file stays as base64, which costs less than asking the skill for its metadata.
+_LONG_DATA = re.compile(rb'"data"\s*:\s*"(data:[\w/.+=;-]{0,200};base64,)?(?=[\w+/]{65536})')
+
+
+def new_reference() -> str:
+    return HELD + secrets.token_hex(16)
+
+
+class InputWithFiles(bytes):
+    """A skill's input as JSON, and the bytes of each reference in it."""
+
+    files: Mapping[str, bytes]
+    _headers: Mapping[str, bytes]
+
+    @classmethod
+    def of(
+        cls, text: bytes, files: Mapping[str, bytes], headers: Mapping[str, bytes] | None = None
+    ) -> Self:
+        """`headers` are those of the files that came as data URLs."""
+        input = cls(text)
+        input.files, input._headers = files, headers or {}
+        return input
+
+    @property
+    def inlined_size(self) -> int:
+        return len(self) + sum(len(data) for data in self.files.values()) * 4 // 3
+
+    def fits(self, value: Json, place: SchemaPlace) -> bool:
+        """Whether all references in `value`, which is this text parsed, will become a `File`."""
+        return set(_references_in_files(value, place)) >= self.files.keys()
+
+
+def inlined(input: bytes) -> bytes:
+    """The input as plain JSON, with each file's base64 in its place."""
+    if not isinstance(input, InputWithFiles):
+        return input
+    pieces = []
+    for number, piece in enumerate(_REFERENCE.split(input)):
+        if number % 2 and (reference := piece.decode()) in input.files:
+            pieces.append(input._headers.get(reference, b""))
+            piece = binascii.b2a_base64(input.files[reference], newline=False)
+        pieces.append(piece)
+    return b"".join(pieces)
+
+
+def with_files_apart(text: bytes) -> bytes:
+    """The reverse of `inlined`. It parses nothing else, so numbers keep their spelling."""
+    pieces: list[bytes] = []
+    files: dict[str, bytes] = {}
+    headers: dict[str, bytes] = {}
+    done = after = 0
+    while (found := _LONG_DATA.search(text, after)) and (end := text.find(b'"', found.end())) > 0:
+        after = end
+        try:
+            data = binascii.a2b_base64(memoryview(text)[found.end() : end], strict_mode=True)
+        except binascii.Error:
+            continue
+        # The last character has spare bits, which `inlined` could not bring back.
+        if not text.endswith(to_base64(data[-(len(data) % 3 or 3) :]).encode(), 0, end):
+            continue
+        reference = new_reference()
+        files[reference], headers[reference] = data, found[1] or b""
+        pieces += text[done : found.end() - len(headers[reference])], reference.encode()
+        done = end
+    return InputWithFiles.of(b"".join([*pieces, text[done:]]), files, headers) if files else text
+
+
+def _references_in_files(value: Json, place: SchemaPlace) -> Iterator[str]:
+    if isinstance(value, list) and place.parts:
+        for at, item in enumerate(value):
+            yield from _references_in_files(item, place.item(at))
+    elif isinstance(value, dict) and place.parts:
+        objects = [option for option in place.parts if option.get("type") == "object"]
+        is_file = objects and all(option.get("format") == "file" for option in objects)
+        if is_file and isinstance(value.get("data"), str):
+            yield value["data"]
+        for name, item in value.items():
+            yield from _references_in_files(item, place.member(name))
+
+
+@dataclass
+class HeldFiles:
+    """The files of one call, by their references. It cannot reach those of another call."""
+
+    limits: Limits
+    files: dict[str, bytes] = field(default_factory=dict)
+
+    def piece(self, request: Json) -> str:
+        """For `[reference, offset]`, the next bytes in base64, which are none at the end."""
+        match request:
+            case [str(reference), int(offset)]:
+                return to_base64(self._bytes(reference)[offset : offset + MIB // 4])
+        raise WireError("The request to 'held_bytes' must be a reference and an offset.")
+
+    def resolve(self, request: Json) -> None:
+        """Put the bytes into each file of a CSI request. They are shared, and not copied."""
+        size, values = 0, [request]
+        for value in values:
+            if isinstance(value, list):
+                values += value
+            elif isinstance(value, dict):
+                values += value.values()
+                for file in (value.get("file"), *_list(value.get("images"))):
+                    if isinstance(file, dict) and _is_reference(file.get("data")):
+                        file["data"] = self._bytes(file["data"])
+                        size += len(file["data"])
+        if size > self.limits.skill_memory:
+            limit = self.limits.describe("skill_memory")
+            raise TooLarge(f"The batch's files together are over {limit}. Send fewer at once.")
+
+    def keep(self, file: File) -> Json:
+        """Holds a file that the host has made, and gives its JSON. Past the limit, it is base64."""
+        if self.size + len(file.data) > self.limits.skill_memory // 2:
+            return encode(file)
+        self.files[reference := new_reference()] = file.data
+        return {"name": file.name, "data": reference}
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.files.values()))
+
+    def _bytes(self, reference: str) -> bytes:
+        if reference not in self.files:
+            raise WireError("A file's data must be its bytes in base64.")
+        return self.files[reference]
+
+
+def _is_reference(value: Json) -> bool:
+    return isinstance(value, str) and value.startswith(HELD)
+
+
+def _list(value: Json) -> list[Json]:
+    return value if isinstance(value, list) else []

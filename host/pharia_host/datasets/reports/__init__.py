@@ -1,1 +1,0 @@
-"""An evaluation's result: as JSON, on a terminal and as a page."""

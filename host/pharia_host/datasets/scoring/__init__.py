@@ -1,1 +1,0 @@
-"""What is right, how often, and whether that could be chance."""

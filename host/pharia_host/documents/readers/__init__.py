@@ -1,1 +1,0 @@
-"""Files to documents. Each reader takes bytes, and raises `Unreadable` with the cause."""

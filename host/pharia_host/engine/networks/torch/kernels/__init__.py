@@ -1,1 +1,0 @@
-"""Triton kernels. `selection` alone can be imported where Triton is not installed."""

@@ -1,0 +1,1 @@
+"""All reading of files: bytes to text, tables, records, pages and images."""

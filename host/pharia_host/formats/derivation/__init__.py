@@ -1,1 +1,0 @@
-"""Reads a format from what a chat template writes for probe replies, and proves it."""

@@ -1,1 +1,0 @@
-"""The images in a conversation: checked, decoded in a worker, and placed among its text."""

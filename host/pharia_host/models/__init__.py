@@ -1,1 +1,0 @@
-"""Aliases to models: their files, and embedding, explanation and decisions."""

@@ -1,0 +1,42 @@
+"""Small PDFs, made on the spot."""
+
+import io
+
+from PIL import Image
+from pypdf import PdfWriter
+from pypdf.generic import ContentStream, DictionaryObject, NameObject, TextStringObject
+
+
+def pdf(*pages, title=None, password=None, fields=()):
+    writer = PdfWriter()
+    font = {"/Type": "/Font", "/Subtype": "/Type1", "/BaseFont": "/Helvetica"}
+    for text in pages:
+        page = writer.add_blank_page(300, 100)
+        page[NameObject("/Resources")] = _object({"/Font": {"/F": font}})
+        stream = ContentStream(None, writer)
+        stream.set_data(b"BT /F 12 Tf 10 50 Td (%s) Tj ET" % text.encode("latin-1"))
+        page.replace_contents(stream)
+    for field in fields:
+        writer.add_annotation(0, _object({"/Subtype": "/Widget", **field}))
+    if title:
+        writer.add_metadata({"/Title": title})
+    if password is not None:
+        writer.encrypt(password, "owner", algorithm="AES-128")
+    file = io.BytesIO()
+    writer.write(file)
+    return file.getvalue()
+
+
+def partly_scanned():
+    """Four pages: text, a scan, a blank one and text."""
+    writer, scan, file = PdfWriter(io.BytesIO(pdf("One", "", "Four"))), io.BytesIO(), io.BytesIO()
+    Image.new("L", (30, 10)).save(scan, "PDF")
+    writer.merge(1, scan)
+    writer.write(file)
+    return file.getvalue()
+
+
+def _object(value):
+    if isinstance(value, str):
+        return NameObject(value) if value.startswith("/") else TextStringObject(value)
+    return DictionaryObject({NameObject(key): _object(item) for key, item in value.items()})
