@@ -16,10 +16,10 @@ from pathlib import Path
 
 from pharia_host.calls.call import Call
 from pharia_host.calls.skill import Context, Skill
-from pharia_host.catalog.stamps import draft_stamp
+from pharia_host.catalog.directory import draft_stamp
 from pharia_host.config.limits import Limits
 from pharia_host.sandbox.drafts import Drafts
-from pharia_host.sandbox.host import Sandbox
+from pharia_host.sandbox.loader import Sandbox
 from pharia_skill.disk import cache_dir
 from pharia_skill.testing import StubCsi
 

@@ -115,8 +115,15 @@ def batch(folder: Path, inputs: list[dict[str, str]], *flags: str) -> float:
     """From the moment that it opens its results to that of the last one."""
     (folder / "in.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in inputs))
     command = [*PHARIA_HOST, "batch", "skills/go_on.py", "in.jsonl", "-o", "out.jsonl", "--restart"]
-    subprocess.run([*command, *flags], cwd=folder, check=True, stderr=subprocess.DEVNULL)
-    return (folder / "out.jsonl").stat().st_mtime - (folder / "out.jsonl.resume").stat().st_mtime
+    # The state is written to again as rows end, so its time of change is not the start.
+    (state := folder / "out.jsonl.resume").unlink(missing_ok=True)
+    with subprocess.Popen([*command, *flags], cwd=folder, stderr=subprocess.DEVNULL) as process:
+        while not state.exists() and process.poll() is None:
+            time.sleep(0.005)
+        began = time.time()
+    if process.returncode:
+        sys.exit(f"The batch ended with status {process.returncode}.")
+    return (folder / "out.jsonl").stat().st_mtime - began
 
 
 def throughput(folder: Path, rows: int, rounds: int) -> bool:

@@ -15,15 +15,13 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 
 from pharia_host.caller import Caller
-from pharia_host.chat.local import LocalBackend
 from pharia_host.config.settings import Settings
 from pharia_host.engine import jobs
 from pharia_host.engine.client import Engine
-from pharia_host.models.aliases import Inference
-from pharia_host.models.checkpoints import fetch_tokenizer, fetch_weights
-from pharia_host.models.decisions.likelihood import Likelihoods, wordings
-from pharia_host.models.decisions.questions import QuestionRequest
-from pharia_host.models.downloads import open_files
+from pharia_host.inference.checkpoints import fetch_tokenizer, fetch_weights, open_files
+from pharia_host.inference.decisions import Likelihoods, QuestionRequest, wordings
+from pharia_host.inference.plan import Planner
+from pharia_host.inference.service import Inference
 from pharia_skill import Choice, Message
 from pharia_skill.csi.decisions import DecisionRequest, Question, YesNo
 
@@ -40,7 +38,7 @@ async def picks(model: Likelihoods, state: str, ask: object, options: list[str])
     letters = ascii_uppercase[: len(options)]
     listed = "\n".join(map("{}. {}".format, letters, options))
     text = f"Text:\n{state}\n\nQuestion: {ask}\n{listed}\nAnswer with the letter."
-    prompt = model.answer_prompt([Message.user(text)]) + model.tokenizer.encode("Answer:")
+    prompt = model.planner.answer_prompt([Message.user(text)]) + model.tokenizer.encode("Answer:")
     candidates = [model.tokenizer.encode(f" {letter}")[-1] for letter in letters]
     job = jobs.ScoreTokens(model.model, prompt, len(prompt), candidates=candidates)
     asked = QuestionRequest(model.model, state, Choice(str(ask), options), CALLER)
@@ -86,12 +84,7 @@ async def bias(source: str) -> None:
     spec, engine = jobs.ModelSpec("model", files.folder), Engine(settings.engine)
     try:
         info = await engine.load(spec)
-        backend = LocalBackend(engine, spec, info, settings.limits)
-        hits, trials = await count(
-            Likelihoods(
-                engine, spec.name, info.context_length, backend.tokenizer, backend.answer_prompt
-            )
-        )
+        hits, trials = await count(Likelihoods(engine, Planner(spec, info, settings.limits, None)))
     finally:
         await engine.close()
     print(f"| method | {' | '.join(f'{measure} (of {n})' for measure, n in trials.items())} |")

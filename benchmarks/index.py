@@ -28,10 +28,17 @@ from numpy.typing import NDArray
 from pharia_host.caller import Caller
 from pharia_host.config.models import DEFAULT_EMBEDDING_MODEL
 from pharia_host.config.settings import Settings
-from pharia_host.documents.entries import entry_of
-from pharia_host.documents.service import Documents, open_store
-from pharia_host.documents.store import Collection, Embedded, Entry, IndexRecipe, Passage, Vectors
-from pharia_host.models.aliases import Inference
+from pharia_host.documents.entries import (
+    Collection,
+    Embedded,
+    Entry,
+    IndexRecipe,
+    Vectors,
+    entry_of,
+)
+from pharia_host.documents.passages import Passage
+from pharia_host.documents.service import Documents, open_database
+from pharia_host.inference.service import Inference
 from pharia_skill import csi
 from pharia_skill.csi import EmbeddingRequest, Embeddings, MetadataFilter, TokenUsage
 
@@ -78,7 +85,12 @@ class KnownQueries(Inference):
         super().__init__(settings)
         self.vectors: dict[str, list[float]] = {}
 
-    async def embed(self, request: EmbeddingRequest, caller: Caller) -> Embeddings:
+    async def embedding_fingerprint(self, model: str) -> str:
+        return "made up"
+
+    async def embed(
+        self, request: EmbeddingRequest, caller: Caller, kind: object = None
+    ) -> Embeddings:
         return Embeddings([self.vectors[text] for text in request.texts], TokenUsage(0, 0))
 
 
@@ -114,7 +126,9 @@ def entries(collection: Collection, vectors: Vectors, per_document: int) -> Iter
         path = csi.DocumentPath(collection.namespace, collection.name, str(n))
         passages = [Passage(item, 0, next(written)) for item in range(len(rows))]
         entry = entry_of(csi.Document(path, [csi.Text(p.text) for p in passages], metadata))
-        embedded = Embedded(IndexRecipe(DEFAULT_EMBEDDING_MODEL, None, 0), passages, rows)
+        embedded = Embedded(
+            IndexRecipe(DEFAULT_EMBEDDING_MODEL, None, 0, "made up"), passages, rows
+        )
         yield dataclasses.replace(entry, indexes={"default": embedded})
 
 
@@ -141,14 +155,14 @@ async def measure(settings: Settings, chunks: int, per_document: int, keep: bool
         found = {int(hit.document_path.name) * per_document + hit.start.item for hit in hits}
         return (time.perf_counter() - start) * 1000, found
 
-    with closing(open_store(settings)) as writer:
+    with closing(open_database(settings)) as writer:
         try:
             kept = writer.digests(collection, [str((chunks - 1) // per_document)])
             made = iter(()) if kept else entries(collection, vectors, per_document)
             while batch := list(itertools.islice(made, 2000)):
                 if not writer.digests(collection, [batch[0].name]):
                     writer.put(collection, batch)
-            await documents.tune(collection)
+            await documents.build_graphs(collection)
             print(f"{chunks:,} chunks of {DIMENSIONS} dimensions and {CHUNK_WORDS} words")
             for mode in ("semantic", "hybrid"):
                 print(f"first {mode} search: {(await search(vectors[0], [], mode))[0]:.0f} ms")
@@ -182,7 +196,7 @@ async def measure(settings: Settings, chunks: int, per_document: int, keep: bool
         finally:
             if settings.index_url and not keep:
                 writer.remove_collection(collection)
-                await documents.tune(collection)
+                await documents.build_graphs(collection)
             await documents.close()
 
 

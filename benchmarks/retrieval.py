@@ -26,13 +26,12 @@ from pathlib import Path
 from benchmarks.manual import MANUAL, pages_about, setting_names
 from pharia_host.caller import Caller
 from pharia_host.config.settings import Settings
+from pharia_host.documents.entries import Collection
 from pharia_host.documents.ingestion import ingest
-from pharia_host.documents.readers.content import FileContent, Unreadable
 from pharia_host.documents.service import Documents
 from pharia_host.documents.sources import Found, find_files
-from pharia_host.documents.store import Collection
-from pharia_host.models.aliases import Inference
-from pharia_host.text.encoding import decode_text
+from pharia_host.files.text import FileContent, Unreadable, decode_text, detect_encoding
+from pharia_host.inference.service import Inference
 from pharia_skill.csi import IndexPath, SearchMode, SearchRequest, Text
 
 CHUNKS = 30
@@ -98,9 +97,9 @@ async def measure(settings: Settings, task: Task) -> None:
         documents = Documents(settings, inference)
         stack.push_async_callback(documents.close)
         reports = [report async for report in ingest(documents, collection, task.corpus, caller)]
-        stack.push_async_callback(documents.tune, collection)
+        stack.push_async_callback(documents.build_graphs, collection)
         stack.push_async_callback(documents.remove_collection, collection)
-        await documents.tune(collection)
+        await documents.build_graphs(collection)
         added = sum(report.outcome != "failed" for report in reports)
         print(f"{added:,} of {len(reports):,} documents added, {len(task.queries):,} queries")
         print(f"{'mode':20}{'nDCG@10':>8}{'in 3 hits':>11}  missed")
@@ -119,7 +118,8 @@ async def measure(settings: Settings, task: Task) -> None:
 
 
 def _lines(file: Path) -> list[str]:
-    return [line for line in decode_text(file.read_bytes()).text.split("\n") if line.strip()]
+    data = file.read_bytes()
+    return [line for line in decode_text(data, detect_encoding(data)).split("\n") if line.strip()]
 
 
 def main() -> None:

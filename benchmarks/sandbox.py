@@ -22,8 +22,7 @@ from pharia_host.calls.call import Call
 from pharia_host.calls.skill import Context, OutputItem, Skill
 from pharia_host.config.limits import Limits
 from pharia_host.errors import HostError, Unavailable
-from pharia_host.sandbox import worlds
-from pharia_host.sandbox.host import Sandbox
+from pharia_host.sandbox.loader import Sandbox, link_skill
 from pharia_host.sandbox.native.linking import Compiled
 from pharia_host.sandbox.runtime import Runtime
 from pharia_skill.build import collection, discovery
@@ -163,7 +162,7 @@ def fresh_call(skill: Skill, stock: Stock) -> None:
 def sharing(skill: Skill, path: Path) -> None:
     runtime = Runtime(Limits())
     compiled = Compiled(wit.Component.from_file(runtime.engine, path), {})
-    whole = worlds.skill(runtime, compiled, "")
+    whole = link_skill(runtime, compiled, "")
     ours, plain = medians(500, lambda: sandboxed(skill), lambda: sandboxed(whole))
     print(
         f"fresh no-op call: {ours * 1e3:.2f} ms, compiled whole {plain * 1e3:.2f} ms: "

@@ -54,24 +54,26 @@ def auroc(rated: list[tuple[float, bool]]) -> dict[str, float]:
 
 
 def answer_cases(rows: list[Json]) -> list[Problem]:
-    def case(row: Json) -> Problem:
-        question = f"{row['context']}\n\nAnswer with a few words from the text: {row['question']}"
-        messages, schema = [turn("user", question)], record({"answer": QUOTE})
-        body = extraction(messages, schema, 64, sources=[row["context"]], on_limit="close")
-        return Problem("", row, body)
+    """Each question is asked twice: after its text, and before it."""
 
-    return list(map(case, rows))
+    def case(row: Json, order: str) -> Problem:
+        parts = [row["context"], f"Answer with a few words from the text: {row['question']}"]
+        messages = [turn("user", "\n\n".join(parts if order == "last" else parts[::-1]))]
+        schema = record({"answer": QUOTE})
+        body = extraction(messages, schema, 64, sources=[row["context"]], on_limit="close")
+        return Problem(f"question {order}", row, body)
+
+    return [case(row, order) for row in rows for order in ("last", "first")]
 
 
 def score_answers(answered: Answered) -> dict[str, float]:
     """A reply without JSON counts as the answer itself."""
-    rows = [case.row for case, _ in answered]
-    given = [str(first_object(c).get("answer", content(c))) for _, c in answered]
-    pairs = list(zip(given, rows, strict=True))
-    return {
-        "verbatim": float(mean(bool(text) and text in row["context"] for text, row in pairs)),
-        "F1": mean(word_f1(text, row["answer"]) for text, row in pairs),
-    }
+    scores = defaultdict(list)
+    for case, choice in answered:
+        text = str(first_object(choice).get("answer", content(choice)))
+        scores["verbatim"].append(float(bool(text) and text in case.row["context"]))
+        scores[f"F1, {case.group}"].append(word_f1(text, case.row["answer"]))
+    return {name: mean(own) for name, own in scores.items()}
 
 
 def word_f1(given: str, wanted: str) -> float:

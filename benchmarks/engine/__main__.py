@@ -27,7 +27,7 @@ from .workloads import WORKLOADS, Json, Workload, questions_on_a_context
 MB = 10**6
 CACHE, ALLOWANCE = 600 * MB, 700 * MB
 SINGLES = 2
-NO_GUESSES = "no guesses"
+NO_SPECULATION = "no speculation"
 LLAMA_FLAGS = "--flash-attn off --load-mode none --no-repack"
 NGRAM_FLAGS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 31"
 
@@ -87,7 +87,7 @@ def takes_part(contender: Contender, workload: Workload) -> bool:
         return workload.name != "tool calls"
     if contender.name == contenders.NGRAM:
         return workload.name == "copying"
-    return contender.name != NO_GUESSES or workload == WORKLOADS[0]
+    return contender.name != NO_SPECULATION or workload == WORKLOADS[0]
 
 
 def cached_context(host: Contender, rounds: int, chance: random.Random) -> str:
@@ -127,7 +127,7 @@ def start(arguments: argparse.Namespace, files: Files, stack: ExitStack) -> list
     engine = f"cache-size = {CACHE}\n"
     servers: list[AbstractContextManager[Contender]] = [
         contenders.host(files.ours, scratch, engine),
-        contenders.host(files.ours, scratch, f"{engine}guess-tokens = 0\n", NO_GUESSES),
+        contenders.host(files.ours, scratch, f"{engine}guess-tokens = 0\n", NO_SPECULATION),
     ]
     if not (arguments.no_generate or arguments.quant):
         servers.append(contenders.generate(files.checkpoint, scratch))

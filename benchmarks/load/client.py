@@ -35,10 +35,12 @@ class Client:
     token: str
     _streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
-    def head(self, path: str, length: int, method: str = "POST") -> bytes:
+    def head(
+        self, path: str, length: int, method: str = "POST", media_type: str = "application/json"
+    ) -> bytes:
         return (
             f"{method} {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {self.token}\r\n"
-            f"Content-Type: application/json\r\nContent-Length: {length}\r\n\r\n"
+            f"Content-Type: {media_type}\r\nContent-Length: {length}\r\n\r\n"
         ).encode()
 
     async def get(self, path: str) -> Reply:
@@ -48,10 +50,10 @@ class Client:
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         return await self.exchange(self.head(path, len(data), method), data)
 
-    async def exchange(self, *data: bytes) -> Reply:
+    async def exchange(self, *data: bytes, patience: float = GIVE_UP_SECONDS) -> Reply:
         began = time.monotonic()
         try:
-            async with asyncio.timeout(GIVE_UP_SECONDS):
+            async with asyncio.timeout(patience):
                 self._streams = self._streams or await asyncio.open_connection(
                     "127.0.0.1", self.port
                 )

@@ -15,15 +15,17 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import uvloop
 
-from . import inputs, target
+from . import bulk, inputs, target
 from .client import Reply
 from .ordinary import OrdinaryCallers, outcome
 from .target import DRAIN_SECONDS, HostUnderLoad
 from .watch import Probe, watching
 
+Sender = TypeVar("Sender")
 START, END = "40 components at the start", "SIGTERM"
 
 
@@ -38,13 +40,16 @@ class Episode:
         return began < self.ended and began + seconds > self.began
 
 
-def main(folder: Path, calls: int, only: str) -> bool:
+def main(folder: Path, calls: int, only: str, scale: int, cap: float) -> bool:
     print("Building, and starting the host", file=sys.stderr)
     target.prepare(folder)
+    target.populate(folder)
+    known: dict[str, inputs.Input] = {**inputs.INPUTS, **bulk.inputs(scale), **inputs.ENGINE_FAULTS}
+    chosen = _chosen(known, only)
     with target.running(folder) as host:
         callers = OrdinaryCallers(host.port)
-        with watching(host.process.pid, host.port) as probes:
-            episodes = uvloop.run(_load(host, callers, calls, only))
+        with watching(host.process.pid, host.port, cap) as probes:
+            episodes = uvloop.run(_load(host, callers, calls, chosen))
         children = host.process.children(recursive=True)
         end = uvloop.run(_terminate(host))
         survivors = target.survivors(children)
@@ -61,8 +66,58 @@ def main(folder: Path, calls: int, only: str) -> bool:
     return met and rebuilt and not (survivors or faults or builders)
 
 
+def alone(folder: Path, only: str, scale: int, cap: float) -> bool:
+    """Each large file and huge text once, with no other caller, so that its memory shows."""
+    chosen = _chosen(bulk.inputs(scale), only)
+    target.prepare(folder)
+    with target.running(folder) as host:
+        while not host.is_ready:
+            time.sleep(0.1)
+        with watching(host.process.pid, host.port, cap, every=0.1) as probes:
+            sizes, episodes = [], []
+            for name, each in chosen.items():
+                print(f"{time.strftime('%X')} {name}", file=sys.stderr)
+                sizes.append(each.make()[1] * each.count)
+                time.sleep(1)  # For a probe of the host at rest.
+                episodes.append(uvloop.run(_episode(name, each, host, 0)))
+        survived = host.process.poll() is None
+    # Growth is counted from the idle host, so it includes the workers and what earlier inputs left.
+    idle = probes[0].memory
+    print("| input | replies | slowest reply | peak memory | growth | of the input's size |")
+    print("| --- | --- | --- | --- | --- | --- |")
+    for episode, size in zip(episodes, sizes, strict=True):
+        seen = [p.memory for p in probes if episode.overlaps(p.began, p.seconds + 0.2)]
+        peak = max(seen, default=idle)
+        statuses = Counter(str(reply.status or "closed") for reply in episode.replies)
+        print(
+            f"| {episode.name} | {', '.join(f'{n} × {s}' for s, n in sorted(statuses.items()))} "
+            f"| {max(reply.seconds for reply in episode.replies):.1f} s | {peak / 1e6:,.0f} MB "
+            f"| {(peak - idle) / 1e6:,.0f} MB | {(peak - idle) / size:.1f} × |"
+        )
+    faults = [(e.name, r.body[:300]) for e in episodes for r in e.replies if _is_fault(r)]
+    print(f"The idle host, without its engine: {idle / 1e6:,.0f} MB")
+    print(f"Slowest /health: {max(probe.seconds for probe in probes):.2f} s")
+    print(f"It stayed within the cap of {cap / 1e9:g} GB: {survived}")
+    print(f"Requests that met a fault: {len(faults)}", *faults[:9], sep="\n")
+    return survived and not faults
+
+
+def _chosen(known: dict[str, Sender], only: str) -> dict[str, Sender]:
+    chosen = {name: send for name, send in known.items() if re.search(only, name)}
+    return chosen or sys.exit("\n".join([f"No input matches '{only}'. There are:", *known]))
+
+
+async def _episode(name: str, send: inputs.Input, host: HostUnderLoad, round: int) -> Episode:
+    began = time.monotonic()
+    try:
+        replies = await send(host, round)
+    except inputs.WrongAnswer as error:
+        replies = [Reply(500, str(error).encode(), began, time.monotonic())]
+    return Episode(name, began, time.monotonic(), replies)
+
+
 async def _load(
-    host: HostUnderLoad, callers: OrdinaryCallers, calls: int, only: str
+    host: HostUnderLoad, callers: OrdinaryCallers, calls: int, chosen: dict[str, inputs.Input]
 ) -> list[Episode]:
     began = time.monotonic()
     while not host.is_ready:  # noqa: ASYNC110
@@ -72,17 +127,11 @@ async def _load(
     interrupted = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, interrupted.set)
     calling = asyncio.create_task(callers.run())
-    chosen = {n: i for n, i in (inputs.INPUTS | inputs.ENGINE_FAULTS).items() if re.search(only, n)}
     for round, (name, send) in ((n, each) for n in itertools.count() for each in chosen.items()):
         if interrupted.is_set() or calling.done() or (round and callers.outcomes.total() >= calls):
             break
         print(f"{time.strftime('%X')} {callers.outcomes.total():>6,} {name}", file=sys.stderr)
-        began = time.monotonic()
-        try:
-            replies = await send(host, round)
-        except inputs.WrongAnswer as error:
-            replies = [Reply(500, str(error).encode(), began, time.monotonic())]
-        episodes.append(Episode(name, began, time.monotonic(), replies))
+        episodes.append(await _episode(name, send, host, round))
     callers.stopping = True
     await calling
     return episodes
@@ -146,9 +195,14 @@ def _print_figures(
             continue
         outcomes[outcome(reply, right)] += 1
     replies = [reply for episode in episodes for reply in episode.replies]
+    # Large files may wait their turn, so only the other inputs must be answered soon.
+    others = [
+        episode for episode in episodes if episode.name in {**inputs.INPUTS, **inputs.ENGINE_FAULTS}
+    ]
+    slowest = max((reply.seconds for episode in others for reply in episode.replies), default=0)
     bad = sum(outcomes[kind] for kind in ("wrong or crossed", "refused", "unanswered"))
     figures = [
-        ("Slowest reply to a hostile request, s", max((r.seconds for r in replies), default=0), 10),
+        ("Slowest reply to a hostile request, large files and texts apart, s", slowest, 10),
         ("Slowest /health, s", max(probe.seconds for probe in probes), 0.5),
         ("Slowest chat while the engine was up, × alone", max(ratios, default=0), 3),
         ("Peak memory of the server and its workers, GB", max(p.memory for p in probes) / 1e9, 1.5),

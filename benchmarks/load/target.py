@@ -14,8 +14,7 @@ from pathlib import Path
 import psutil
 
 from pharia_host.config.models import DEFAULT_EMBEDDING_MODEL
-from pharia_host.models.checkpoints import fetch_tokenizer, fetch_weights
-from pharia_host.models.downloads import open_files
+from pharia_host.inference.checkpoints import fetch_tokenizer, fetch_weights, open_files
 from pharia_skill.build import collection, discovery
 from pharia_skill.build.component import build
 from pharia_skill.disk import cache_dir
@@ -48,14 +47,31 @@ def echo(csi: Csi, input: Input) -> Output:
     return Output(id=input.id, value=VALUE)
 """
 
+_PAGES = """
+from pydantic import BaseModel
+from pharia_skill import Csi, File, skill
+
+class Input(BaseModel):
+    scan: File
+
+class Output(BaseModel):
+    pages: int
+
+@skill
+def pages(csi: Csi, input: Input) -> Output:
+    work = csi.read if input.scan.name.endswith(".csv") else csi.render
+    return Output(pages=len(work(input.scan)))
+"""
+
+_ALL = ["skills", "tools", "models", "documents"]
 _CONFIG = f"""
 drain-timeout = {DRAIN_SECONDS}
 metrics-address = ""
 log-level = "warning"
 data-dir = "data"
 models.default = "./model"
-access.tokens.ordinary = {{ secret = "{ORDINARY}", namespaces = ["local"] }}
-access.tokens.hostile = {{ secret = "{HOSTILE}", admin = true }}
+access.tokens.ordinary = {{ secret = "{ORDINARY}", namespaces = ["local"], allow = {_ALL} }}
+access.tokens.hostile = {{ secret = "{HOSTILE}", admin = true, allow = {_ALL} }}
 
 [namespaces.local]
 directory = "skills"
@@ -96,7 +112,20 @@ class HostUnderLoad:
 
 
 def prepare(folder: Path) -> None:
-    """Writes 40 components, two drafts, the model and a document of 1 MB."""
+    """Writes the model, the settings and a draft that takes files."""
+    (folder / "skills").mkdir()
+    (folder / "skills/pages.py").write_text(_PAGES)
+    for source in (DEFAULT_EMBEDDING_MODEL, MODEL):
+        fetch_tokenizer(files := open_files(source))
+        fetch_weights(files)
+    (folder / "model").mkdir()
+    for file in files.folder.iterdir():
+        (folder / "model" / file.name).symlink_to(file)
+    (folder / "config.toml").write_text(_CONFIG)
+
+
+def populate(folder: Path) -> None:
+    """Adds 40 components, two drafts and a document of 1 MB."""
     skills = folder / "skills"
     (skills / "bulky/data").mkdir(parents=True)
     (skills / "bulky/__init__.py").write_text(_SKILL.format(value="VALUE = 0"))
@@ -109,14 +138,6 @@ def prepare(folder: Path) -> None:
     shutil.copy(_build_echo(folder), skills / "echo.wasm")
     for number in range(39):
         (skills / f"echo-{number}.wasm").hardlink_to(skills / "echo.wasm")
-
-    for source in (DEFAULT_EMBEDDING_MODEL, MODEL):
-        fetch_tokenizer(files := open_files(source))
-        fetch_weights(files)
-    (folder / "model").mkdir()
-    for file in files.folder.iterdir():
-        (folder / "model" / file.name).symlink_to(file)
-    (folder / "config.toml").write_text(_CONFIG)
 
     # Such long words are few tokens, so that embedding them takes no time.
     (folder / "one.txt").write_text(" ".join(["x" * 999] * 1000))

@@ -2,6 +2,7 @@
 
 import http.client
 import multiprocessing
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -11,8 +12,6 @@ from typing import NamedTuple
 import psutil
 
 _PAUSE = 0.05
-# Measuring walks every page table of every process, and takes its time from the host.
-_MEASURE_EVERY = 0.5
 
 
 class Probe(NamedTuple):
@@ -29,10 +28,14 @@ def is_engine(process: psutil.Process) -> bool:
 
 
 @contextmanager
-def watching(pid: int, port: int) -> Iterator[list[Probe]]:
-    """The list is filled when the block ends."""
+def watching(pid: int, port: int, cap: float, every: float = 0.5) -> Iterator[list[Probe]]:
+    """The list is filled when the block ends. A host that takes more bytes than `cap` is killed.
+
+    Memory is measured `every` so many seconds, which walks every page table of every process.
+    """
     ours, theirs = multiprocessing.Pipe()
-    watcher = multiprocessing.get_context("spawn").Process(target=_watch, args=(pid, port, theirs))
+    given = (pid, port, cap, every, theirs)
+    watcher = multiprocessing.get_context("spawn").Process(target=_watch, args=given)
     watcher.start()
     probes: list[Probe] = []
     try:
@@ -43,17 +46,20 @@ def watching(pid: int, port: int) -> Iterator[list[Probe]]:
         watcher.join()
 
 
-def _watch(pid: int, port: int, pipe: Connection) -> None:
+def _watch(pid: int, port: int, cap: float, every: float, pipe: Connection) -> None:
     host, probes = psutil.Process(pid), list[Probe]()
     memory, resident, measured = 0, 0, 0.0
     while not pipe.poll(_PAUSE):
         began = time.monotonic()
         seconds = time.monotonic() - began if _is_healthy(port) else float("inf")
-        if began - measured > _MEASURE_EVERY:
+        if began - measured > every:
             with suppress(psutil.Error):
                 others = [child for child in host.children(recursive=True) if not is_engine(child)]
                 memory, resident = map(sum, zip(*map(_memory, [host, *others]), strict=True))
                 measured = began
+                if memory > cap:
+                    print(f"Killing the host, at {memory / 1e9:.2f} GB", file=sys.stderr)
+                    host.kill()
         probes.append(Probe(began, seconds, memory, resident))
     pipe.send(probes)
 
