@@ -4,9 +4,10 @@ import json
 import pytest
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from pharia_skill import ChatRequest, File, Message
+from pharia_skill import Box, ChatRequest, File, Message, NoTextError, Quote
 from pharia_skill.csi import wire
 from pharia_skill.csi.numerals import as_json
+from pharia_skill.testing import RecordingCsi, ReplayCsi, StubCsi
 
 EVERY_BYTE = bytes(range(256))
 ENCODED = base64.b64encode(EVERY_BYTE).decode()
@@ -89,3 +90,18 @@ def test_a_messages_images_survive_the_wire_and_a_model():
 def test_images_must_be_a_list_of_files(images):
     with pytest.raises(TypeError, match="list of files"):
         Message.user("a", images=images)
+
+
+def test_a_file_with_no_text_has_an_error_of_its_own_that_survives_a_recording(tmp_path):
+    scan, recorder = File("scan.pdf", b""), RecordingCsi(StubCsi())
+    with pytest.raises(NoTextError, match=r"'scan\.pdf' cannot be read: it holds no text"):
+        recorder.read(scan)
+    recorder.save(tmp_path / "calls.json")
+    with pytest.raises(NoTextError):
+        ReplayCsi(tmp_path / "calls.json").read(scan)
+
+
+def test_locate_asks_for_the_page_of_its_quote():
+    quote = Quote("due")
+    quote.source, quote.start = 2, 7
+    assert RecordingCsi(StubCsi()).locate(File("a.pdf", b"a"), quote) == [Box(2, 0, 0, 1, 1)]

@@ -75,7 +75,7 @@ def read_content(
     if data.startswith(b"%PDF-"):
         return read_pdf(data)
     if data.startswith(_PICTURES) or (data.startswith(b"RIFF") and data[8:12] == b"WEBP"):
-        raise MayBeScan("it is a picture and holds no text")
+        raise MayBeScan("it holds no text, as it is a picture")
     media_type = _MEDIA_TYPES.get(suffix_of(name), media_type)
     if media_type in _BINARY_READERS:
         return _BINARY_READERS[media_type](data)

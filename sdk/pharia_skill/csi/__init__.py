@@ -46,7 +46,7 @@ from .document_index import (
 )
 from .errors import CsiError
 from .extraction import Extraction, ExtractionStream
-from .files import File, FileRequest
+from .files import Box, File, FileRequest, LocateRequest, NoTextError
 from .http import HttpClient, HttpRequest, HttpResponse
 from .inference import (
     ChatParams,
@@ -99,6 +99,7 @@ __all__ = [
     "AtOrAfter",
     "AtOrBefore",
     "Before",
+    "Box",
     "ChatParams",
     "ChatRequest",
     "ChatResponse",
@@ -146,6 +147,7 @@ __all__ = [
     "Language",
     "LessThan",
     "LessThanOrEqualTo",
+    "LocateRequest",
     "Logprob",
     "Logprobs",
     "Message",
@@ -153,6 +155,7 @@ __all__ = [
     "Modality",
     "NamedToolChoice",
     "NoLogprobs",
+    "NoTextError",
     "Question",
     "Quote",
     "ReasoningEffort",

@@ -33,7 +33,7 @@ from .document_index import (
 )
 from .errors import CsiError
 from .extraction import Examples, Extraction, ExtractionStream, Extractor, OnLimit, Output, Source
-from .files import File, FileRequest
+from .files import Box, File, FileRequest, LocateRequest, NoTextError, no_text
 from .http import HttpClient, HttpRequest, HttpResponse
 from .inference.streams import ChatEvents, ChatStreamResponse, CompletionStreamResponse
 from .inference.tool import InvokeRequest, Tool, ToolError, ToolOutput, ToolResult
@@ -93,6 +93,9 @@ class Csi(Protocol):
 
     def render_concurrent(self, requests: Sequence[FileRequest]) -> list[list[File]]:
         return self._run_batch("render", requests)
+
+    def locate_concurrent(self, requests: Sequence[LocateRequest]) -> list[list[Box]]:
+        return self._run_batch("locate", requests)
 
     def select_language_concurrent(
         self, requests: Sequence[SelectLanguageRequest]
@@ -314,8 +317,21 @@ class Csi(Protocol):
         return self.chunk_concurrent([ChunkRequest(text, params)])[0]
 
     def read(self, file: File) -> list[str]:
-        """The text of each page, sheet or slide. A scan with no text raises `CsiError`."""
-        return self.read_concurrent([FileRequest(file)])[0]
+        """The text of each page, sheet or slide. A file with none raises `NoTextError`."""
+        try:
+            return self.read_concurrent([FileRequest(file)])[0]
+        except CsiError as error:
+            if no_text(file) in str(error):
+                raise NoTextError(str(error)) from None
+            raise
+
+    def locate(self, file: File, quote: str) -> list[Box]:
+        """Where a PDF or a scan shows a quote of its pages, with a box for each line or cell.
+
+        A plain string is found where it first stands. Other kinds of file give an empty list.
+        """
+        page, start = getattr(quote, "source", None), getattr(quote, "start", None)
+        return self.locate_concurrent([LocateRequest(file, str(quote), page, start)])[0]
 
     def render(self, file: File) -> list[File]:
         """Each page of a PDF or a TIFF as a picture, to show a model a few at a time."""

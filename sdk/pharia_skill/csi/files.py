@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from pydantic import BeforeValidator, ConfigDict, PlainSerializer, WithJsonSchema, model_validator
 from pydantic.dataclasses import dataclass
 
+from .errors import CsiError
+
 HELD = "held:"
 """Begins a file's `data` in JSON if the host holds the bytes, and this is a reference to them."""
 
-TAKE_HELD_FILES = ("read", "render", "chat")
+TAKE_HELD_FILES = ("read", "render", "locate", "chat")
 """The operations that take references. In others, a file may outlast the call."""
 
 fetch_held: ContextVar[Callable[[str], bytes] | None] = ContextVar("fetch_held", default=None)
@@ -101,3 +103,36 @@ class FileRequest:
     """Asks for each page of a file: as text from `read`, or as a picture from `render`."""
 
     file: File
+
+
+class NoTextError(CsiError):
+    """The file is sound, but has no text that the host can read. A vision model may see some."""
+
+
+def no_text(file: File) -> str:
+    """How a host begins a `NoTextError`. Of an error, only the message reaches a component."""
+    return f"'{file.name[:200]}' cannot be read: it holds no text"
+
+
+@dataclass
+class LocateRequest:
+    """Asks where `text` is shown. `page` and `start` say which of several repeats is meant."""
+
+    file: File
+    text: str
+    page: int | None = None
+    start: int | None = None
+
+
+@dataclass(frozen=True)
+class Box:
+    """A rectangle on the picture of a page, which is counted from 0.
+
+    Its edges are shares of the page's width and height, from the top left corner.
+    """
+
+    page: int
+    left: float
+    top: float
+    right: float
+    bottom: float

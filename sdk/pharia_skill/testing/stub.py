@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 
 from ..csi import (
+    Box,
     ChatParams,
     ChatRequest,
     ChatResponse,
@@ -19,7 +20,6 @@ from ..csi import (
     CompletionRequest,
     CompletionStreamResponse,
     Csi,
-    CsiError,
     Cursor,
     Decision,
     DecisionRequest,
@@ -36,7 +36,9 @@ from ..csi import (
     InvokeRequest,
     JsonSerializable,
     Language,
+    LocateRequest,
     Message,
+    NoTextError,
     Reranking,
     RerankRequest,
     SearchRequest,
@@ -50,6 +52,7 @@ from ..csi import (
     ToolResult,
 )
 from ..csi.approval import Ledger
+from ..csi.files import no_text
 from ..csi.inference import CompletionAppend, MessageAppend, MessageBegin
 from ..csi.inference.streams import ChatEvents, CompletionEvents
 from ..csi.numerals import dumps, loads
@@ -127,6 +130,10 @@ class StubCsi(Csi):
     def render_concurrent(self, requests: Sequence[FileRequest]) -> list[list[File]]:
         return [[request.file] for request in requests]
 
+    def locate_concurrent(self, requests: Sequence[LocateRequest]) -> list[list[Box]]:
+        """Each quote fills its page."""
+        return [[Box(request.page or 0, 0, 0, 1, 1)] for request in requests]
+
     def select_language_concurrent(
         self, requests: Sequence[SelectLanguageRequest]
     ) -> list[Language | None]:
@@ -178,7 +185,7 @@ def _echoed(text: str) -> TokenUsage:
 
 def _pages(file: File) -> list[str]:
     if not file.data.strip():
-        raise CsiError(f"'{file.name}' cannot be read: it holds no text.")
+        raise NoTextError(f"{no_text(file)}.")
     try:
         return file.data.decode().split("\f")
     except UnicodeDecodeError:
