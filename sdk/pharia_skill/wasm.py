@@ -122,6 +122,22 @@ def sections(binary: bytes) -> Iterator[tuple[int, bytes]]:
         yield reader.byte(), reader.sized()
 
 
+def custom_sections(binary: bytes, prefix: str) -> dict[str, bytes]:
+    """Those whose names start with `prefix`, by the rest of their names."""
+    found = {}
+    for kind, content in sections(binary):
+        if kind == SectionId.CUSTOM:
+            reader = ByteReader(content)
+            if (name := str(reader.sized(), "utf-8", "replace")).startswith(prefix):
+                found[name.removeprefix(prefix)] = content[reader.position :]
+    return found
+
+
+def custom_section(name: str, content: bytes) -> bytes:
+    """It may be appended to a module or a component. A runtime that does not know it skips it."""
+    return bytes([SectionId.CUSTOM]) + sized(sized(name.encode()) + content)
+
+
 def module(sections: Iterable[tuple[int, bytes]]) -> bytes:
     return _joined(HEADER, sections)
 

@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from .. import wasm
 from ..children import run_guarded
 from ..disk import cache_dir
+from ..registry.artifact import METADATA_SECTION
 from . import BuildError, libraries
 from .cache import cached, digest
 from .collection import Sources
@@ -80,6 +82,11 @@ def _cached(
                 (stage / "job/bundle").write_bytes(sources.bundle().pack())
             progress("Compiling to WebAssembly")
             report = _componentize(stage, wit, world, entry.resolve() / file_name)
+            if sources:
+                # So that `diff` can read the schemas without running the component.
+                metadata = json.dumps(report["metadata"]).encode()
+                with (entry / file_name).open("ab") as file:
+                    file.write(wasm.custom_section(METADATA_SECTION, metadata))
             (entry / "warnings.json").write_text(json.dumps(report.get("warnings", [])))
 
     entry = cached(cache / "builds", key, fill, keep=_COMPONENTS_KEPT)

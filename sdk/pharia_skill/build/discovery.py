@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
+from .. import tuning
 from ..definition import Kind
 from . import BuildError
 from .parsing import outline
@@ -30,6 +31,8 @@ class SkillSource:
     kind: Kind
     roots: tuple[Path, ...]
     """The folders that hold the author's top-level modules."""
+    tuning: Path
+    """The folder of its tuning, which need not exist."""
 
 
 def is_test(stem: str) -> bool:
@@ -38,7 +41,7 @@ def is_test(stem: str) -> bool:
 
 
 def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """`folder` and all below it, except what is hidden, a test or an environment."""
+    """`folder` and all below it, except what is hidden, a test, a tuning or an environment."""
     # A link may lead back up.
     if (real := folder.resolve()) in above:
         return
@@ -52,6 +55,7 @@ def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
         elif (
             entry.is_dir()
             and entry.name not in _NEVER_ENTERED
+            and path.suffix != tuning.SUFFIX
             and not (path / "pyvenv.cfg").exists()
         ):
             yield from walk(path, above | {real})
@@ -221,4 +225,7 @@ def _skill(path: Path, wanted: Kind | None, base: Path, roots: tuple[Path, ...])
         raise BuildError(
             f"Python cannot import '{dotted}', which has a dot in its name. Rename it."
         )
-    return SkillSource(name_of(path), ".".join(parts), kind, roots)
+    # A package's only skill has one tuning, whether it is named by the package or by its module.
+    top = base / parts[0]
+    home = top if path == top or _decorated(top) == [file] else module
+    return SkillSource(name_of(path), ".".join(parts), kind, roots, home.with_suffix(tuning.SUFFIX))

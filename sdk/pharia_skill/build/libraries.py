@@ -36,6 +36,7 @@ _OUTSIDE_THE_GUEST = {
     "loopback",
     "registry",
     "testing",
+    "tuning",
     "wasm",
     "wit",
 }

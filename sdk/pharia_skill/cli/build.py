@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from .. import tuning
 from ..build import BuildError
 from ..definition import Kind
 from ..disk import atomic_write
@@ -109,16 +110,31 @@ def _build(source: "SkillSource", destination: Path, target: "Target", verbose: 
 
     started = time.monotonic()
     with _explained(verbose):
+        tuned = _tuning(source.tuning)
         sources = collection.collect(source)
         with progress_bar(f"Building {source.name}") as show:
             built = component.build(sources, target, lambda step: show(step, None))
     for warning in built.warnings:
         click.echo(f"Warning: {warning}", err=True)
-    _place(built.path, destination)
+    _place(built.path, tuning.as_sections(tuned), destination)
     click.echo(
         f"Built {destination} ({source.kind.replace('_', ' ')}, target {target}, "
         f"{destination.stat().st_size / 1e6:.1f} MB) in {time.monotonic() - started:.1f} s"
     )
+    if tuned:
+        click.echo(f"It carries the tuning in {source.tuning.name}.")
+    if tuned and target == "pharia":
+        click.echo("Warning: only pharia-host uses a tuning. PhariaEngine ignores it.", err=True)
+
+
+def _tuning(folder: Path) -> tuning.TuningFiles:
+    try:
+        tuning.scorecard_of(files := tuning.read_folder(folder))
+    except tuning.BadTuning as error:
+        raise BuildError(
+            f"The tuning in {folder} cannot be used: {error}. Tune again, or delete the folder."
+        ) from None
+    return files
 
 
 @contextmanager
@@ -144,11 +160,12 @@ def _destination(output: Path | None, name: str) -> Path:
     return output
 
 
-def _place(built: Path, destination: Path) -> None:
+def _place(built: Path, appended: bytes, destination: Path) -> None:
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         with built.open("rb") as source, atomic_write(destination) as file:
             shutil.copyfileobj(source, file)
+            file.write(appended)
     except OSError as error:
         raise click.ClickException(f"Cannot write {destination}: {error.strerror}.") from None
 

@@ -8,7 +8,6 @@ import datetime
 import enum
 import gc
 import importlib
-import json
 import os
 import random
 import re
@@ -115,11 +114,11 @@ def _built(target: str, files: EmbeddedFiles) -> dict[str, type]:
             definition = importing.load(bundle, files)
             warnings = importing.import_ahead(bundle)
         with importing.explained(bundle):
-            _ = definition.metadata  # It may fail, and is cached.
+            metadata = definition.metadata
     except Failure as failure:
         _report(error=failure.message, traceback=failure.traceback)
         raise
-    _report(warnings=warnings)
+    _report(warnings=warnings, metadata=metadata)
     prepare_outputs(bundle)
 
     def begin() -> Definition:
@@ -136,7 +135,7 @@ def _built(target: str, files: EmbeddedFiles) -> dict[str, type]:
 
 
 def _report(**findings: object) -> None:
-    (_JOB / "report.json").write_text(json.dumps(findings))
+    (_JOB / "report.json").write_text(dumps(findings))
 
 
 def _warm() -> None:

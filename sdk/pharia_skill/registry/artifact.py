@@ -27,6 +27,7 @@ _KINDS = {
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 CONFIG = "application/vnd.wasm.config.v0+json"
 LAYER = "application/wasm"
+METADATA_SECTION = "pharia-local:metadata"
 # The layout requires a date. A real one would give the same bytes another digest each time.
 _CREATED = "1970-01-01T00:00:00Z"
 
