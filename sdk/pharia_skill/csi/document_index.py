@@ -169,6 +169,8 @@ class SearchResult:
     """A section from `start` to `end`, both inclusive. In a semantic search, `score` is a cosine.
 
     Where the section goes on with a table, `content` has that table's header line before it.
+    `page` counts pages, sheets or slides from 1, and is `None` in a document that has none.
+    `headings` are those that the section stands under, the outermost first.
     """
 
     document_path: DocumentPath
@@ -176,3 +178,5 @@ class SearchResult:
     score: float
     start: Cursor
     end: Cursor
+    page: int | None = None
+    headings: list[str] = field(default_factory=list)
