@@ -8,7 +8,9 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
+
+from pharia_skill.tuning import Scorecard
 
 from ..caller import Caller
 from ..errors import HostError, Unavailable
@@ -65,6 +67,21 @@ ActListener = Callable[["Call", str, Any], Awaitable[None]]
 """Awaited before each act, with the call that is about to act, the operation and its request."""
 
 
+StandIn = Callable[["Call", Any], Awaitable[Any]]
+"""Sees each chat and decision of a skill that is being tuned. It gives the `ChatResponse` or the
+`Decision`, or `None` to have the request answered as usual."""
+
+
+class Learnt(Protocol):
+    """A skill's tuning, as far as running the skill needs to know it."""
+
+    @property
+    def digest(self) -> str: ...
+
+    @property
+    def scorecard(self) -> Scorecard | None: ...
+
+
 @dataclass
 class Acts:
     """Whether a request has acted, over all its skills.
@@ -113,6 +130,12 @@ class Call:
     acts: Acts = field(default_factory=Acts)
     depth: int = 0
     """How many skills are running for the request, this one included."""
+    tuning: Learnt | None = None
+    """That of the running skill alone. One that it calls has its own."""
+    tuned_calls: set[str] = field(default_factory=set)
+    """The keys of the tuning's calls that the running skill has made so far."""
+    stand_in: StandIn | None = None
+    """Only for the outermost skill."""
 
     @property
     def namespace(self) -> str:

@@ -44,6 +44,7 @@ from .skill import (
     SkillRaised,
     SkillRefused,
     Target,
+    TunedSkill,
     UnfitInput,
 )
 
@@ -179,6 +180,9 @@ class Runner:
             time_limit=self._limits.describe("timeout"),
             cancelled=threading.Event(),
             depth=parent.depth + 1,
+            tuning=target.skill.tuning if isinstance(target.skill, TunedSkill) else None,
+            tuned_calls=set(),
+            stand_in=None if parent.depth else parent.stand_in,
         )
         csi = self._open_csi(call)
         show = (lambda text: observer("print", {"text": text})) if observer else None

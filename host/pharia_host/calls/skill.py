@@ -1,15 +1,17 @@
 """A skill that is ready to run, whatever it is made of, and the ways in which it fails."""
 
+import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 from pydantic.json_schema import SkipJsonSchema
 
 from pharia_skill.csi import Csi, CsiError
+from pharia_skill.tuning import Scorecard
 
 from ..errors import ErrorKind, HostError, InvalidRequest, PromptTooLong, Unavailable, Unsatisfied
-from .call import Call
+from .call import Call, Learnt
 
 SkillKind = Literal["function", "message_stream"]
 
@@ -24,6 +26,7 @@ class SkillDescription:
     input_schema: dict[str, Any] | None = None
     output_schema: dict[str, Any] | None = None
     takes_held_files: SkipJsonSchema[bool] = field(default=False, compare=False, kw_only=True)
+    scorecard: Scorecard | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,33 @@ class Skill(Protocol):
 
     def run(self, input: bytes, context: Context) -> bytes:
         """JSON in, JSON out. A streaming skill uses `context.write` and returns no bytes."""
+
+
+@dataclass(frozen=True)
+class TunedSkill:
+    """A skill whose calls the runner gives a tuning. It must be the outermost wrapper."""
+
+    skill: Skill
+    tuning: Learnt
+    embedded: bool = False
+    """Whether the tuning lies in the component, whose digest then covers it."""
+
+    @property
+    def kind(self) -> SkillKind:
+        return self.skill.kind
+
+    @property
+    def digest(self) -> str:
+        if self.embedded:
+            return self.skill.digest
+        scheme, _, own = self.skill.digest.partition(":")
+        return f"{scheme}:{hashlib.sha256(f'{own}{self.tuning.digest}'.encode()).hexdigest()}"
+
+    def metadata(self, context: Context) -> SkillDescription:
+        return replace(self.skill.metadata(context), scorecard=self.tuning.scorecard)
+
+    def run(self, input: bytes, context: Context) -> bytes:
+        return self.skill.run(input, context)
 
 
 @dataclass(frozen=True)

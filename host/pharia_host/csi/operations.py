@@ -30,6 +30,7 @@ from ..telemetry import Metrics
 from ..text.language import OPERATIONS as LANGUAGE
 from ..tools.toolbox import OPERATIONS as TOOLS
 from ..tools.toolbox import Toolbox
+from ..tuning.serving import OPERATIONS as TUNED
 from ..workers.pool import Workers
 
 
@@ -73,6 +74,8 @@ async def _caller(services: Services, call: Call, request: object) -> str | None
 
 _TABLE: list[HostOperation[Services]] = [
     *_served_by(lambda services: services.inference, INFERENCE),
+    # These take the place of three rows above.
+    *_served_by(lambda services: services.inference, TUNED),
     *_served_by(lambda services: services.workers, LANGUAGE),
     *_served_by(lambda services: services.workers, READING),
     *_served_by(lambda services: services.inference.images, RENDERING),

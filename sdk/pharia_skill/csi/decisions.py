@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Generic, Literal, TypeVar, get_args, get_origin, overload
 
@@ -24,11 +24,16 @@ MAX_LEVELS = 10
 
 @dataclass(frozen=True)
 class ChoiceAnswer(Generic[Pick]):
-    """`confidence` runs from 0, for even probabilities, to 1, for a certain pick."""
+    """`confidence` runs from 0, for even probabilities, to 1, for a certain pick.
+
+    In a tuned skill it is the chance that the pick is right. `sure` says whether the pick can be
+    trusted, and is `None` unless the skill is tuned with `--target`. So it is for all answers.
+    """
 
     choice: Pick
     probabilities: dict[Pick, float]
     confidence: float
+    sure: bool | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class YesNoAnswer:
     probability: float
     probabilities: dict[bool, float]
     confidence: float
+    sure: bool | None = field(default=None, kw_only=True)
 
     def __bool__(self) -> bool:
         return self.choice
@@ -52,6 +58,7 @@ class ScoreAnswer:
     score: float
     probabilities: dict[int, float]
     confidence: float
+    sure: bool | None = field(default=None, kw_only=True)
 
 
 @dataclass(init=False)
@@ -169,6 +176,13 @@ class Decision(Mapping[str, Answer]):
 
     answers: dict[str, Answer]
     usage: TokenUsage
+    sure: bool | None = field(default=None, kw_only=True)
+    """Whether all answers together can be trusted, once the skill is tuned with `--target`."""
+
+    @property
+    def unsure(self) -> list[str]:
+        """The names of the questions whose answers are below their thresholds."""
+        return [name for name, answer in self.answers.items() if answer.sure is False]
 
     def __getitem__(self, name: str) -> Answer:
         return self.answers[name]

@@ -34,6 +34,8 @@ Value = TypeVar("Value", covariant=True)
 Source = str | Sequence[str] | None
 Examples = Sequence[tuple[str, Any]]
 OnLimit = Literal["close"] | None
+REJECTED = "That answer was rejected: "
+"""Begins the message that asks for another attempt."""
 _UNSETTLED = re.compile(r"(\d[.eE+-]*|\\|\\u\w{0,4})\Z")
 
 
@@ -100,6 +102,11 @@ class Extraction(Generic[Value]):
     """The values that `on_limit="close"` shortened or filled in."""
     usage: TokenUsage
     """The tokens of all attempts."""
+    _: dataclasses.KW_ONLY
+    sure: bool | None = None
+    """Whether the whole answer can be trusted, once the skill is tuned with `--target`."""
+    unsure: list[str] = dataclasses.field(default_factory=list)
+    """The values that are below their field's threshold."""
 
 
 class Extractor(Generic[Output]):
@@ -163,12 +170,15 @@ class Extractor(Generic[Output]):
             adapter = self._output.adapter
             with quoting(self._params.sources):
                 value = adapter.validate_json(exact(reply.message.content or "", adapter))
-            return Extraction(value, reply.confidence, reply.closed, self._usage)
+            confidence, closed, usage = reply.confidence, reply.closed, self._usage
+            return Extraction(
+                value, confidence, closed, usage, sure=reply.sure, unsure=reply.unsure
+            )
         except ValidationError as error:
             objection = describe(error)
         if self._attempts == self._max_attempts:
             raise CsiError(f"No valid {name} in {self._attempts} attempts. Last: {objection}")
-        retry = f"That answer was rejected: {objection}\nCorrect it, and answer in JSON again."
+        retry = f"{REJECTED}{objection}\nCorrect it, and answer in JSON again."
         self._messages += [Message.assistant(reply.message.content), Message.user(retry)]
         return None
 

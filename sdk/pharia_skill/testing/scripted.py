@@ -15,6 +15,7 @@ from ..csi import (
     ChatResponse,
     ChatStreamResponse,
     Choice,
+    ChoiceAnswer,
     Completion,
     CompletionParams,
     CompletionRequest,
@@ -30,6 +31,7 @@ from ..csi import (
     InvokeRequest,
     Message,
     Question,
+    ScoreAnswer,
     SearchRequest,
     SearchResult,
     SkillError,
@@ -38,6 +40,7 @@ from ..csi import (
     ToolCall,
     ToolError,
     ToolResult,
+    YesNoAnswer,
 )
 from ..csi.functions import FunctionTool
 from ..csi.inference import (
@@ -58,7 +61,7 @@ from ..definition import HANDLER_NAMES, Failure
 from .stub import StubCsi
 
 Piece = str | BaseModel | Reasoning | ToolCall | Assessment | FinishReason | Exception
-Reply = Piece | Sequence[Piece] | Mapping[str, Any]
+Reply = Piece | Sequence[Piece] | Answer | Mapping[str, Any]
 Routes = Mapping[str, object]
 """By method and path, such as "GET /orders/7"."""
 
@@ -68,9 +71,9 @@ class ScriptedCsi(StubCsi):
 
     A reply is text, a pydantic model (sent as JSON), a `ToolCall`, or an exception to raise. A
     list of those, with `Reasoning`, an `Assessment` and a `FinishReason` if need be, is one reply
-    streamed in pieces. A decision's reply maps each question's name to its pick, or to a
-    probability for each pick. `tools` stand in for the namespace's, and `hits` are what every
-    search finds.
+    streamed in pieces. A decision's reply maps each question's name to its pick, to a
+    probability for each pick, or to a whole answer, which may say whether it is `sure`. `tools`
+    stand in for the namespace's, and `hits` are what every search finds.
 
     `http` has each service's replies by method and path, such as "GET /orders/7", and `skills` has
     other skills or their outputs by name. `store` is what the store holds at first. `pages`
@@ -202,10 +205,13 @@ def _decision(questions: Mapping[str, Question], reply: Any) -> Decision:
     if not isinstance(reply, Mapping) or reply.keys() != set(questions):
         raise AssertionError(f"The skill asked {list(questions)}, but the script has {reply!r}.")
     answers = {name: _answer(question, reply[name]) for name, question in questions.items()}
-    return Decision(answers, TokenUsage(0, 0))
+    said = [answer.sure for answer in answers.values() if answer.sure is not None]
+    return Decision(answers, TokenUsage(0, 0), sure=all(said) if said else None)
 
 
 def _answer(question: Question, scripted: Any) -> Answer:
+    if isinstance(scripted, ChoiceAnswer | YesNoAnswer | ScoreAnswer):
+        return scripted
     # False and True equal 0 and 1, so the levels of a score serve for yes and no too.
     picks = question.picks if isinstance(question, Choice) else range(len(question.criteria))
     odds = scripted if isinstance(scripted, Mapping) else {scripted: 1.0}

@@ -191,7 +191,7 @@ class Completion:
 
 @dataclass
 class ChatResponse:
-    """`confidence` and `closed` are those of the reply's `Assessment`, if it had one."""
+    """The fields from `confidence` on are those of the reply's `Assessment`, if it had one."""
 
     message: Message
     finish_reason: FinishReason
@@ -200,6 +200,8 @@ class ChatResponse:
     _: KW_ONLY
     confidence: dict[str, float] = field(default_factory=dict)
     closed: list[str] = field(default_factory=list)
+    sure: bool | None = None
+    unsure: list[str] = field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -244,11 +246,15 @@ class Assessment:
     """How sure the model is of each value, and which values were shortened or filled in.
 
     Both name a value by its JSON pointer. The event comes just before the finish reason, and only
-    if the request set `confidence` or `on_limit`.
+    if the request set `confidence` or `on_limit`, or the call is tuned. `sure` and `unsure` are
+    those of an `Extraction`.
     """
 
     confidence: dict[str, float] = field(default_factory=dict)
     closed: list[str] = field(default_factory=list)
+    _: KW_ONLY
+    sure: bool | None = None
+    unsure: list[str] = field(default_factory=list)
 
 
 # A stream ends with a finish reason and then the usage. A chat stream starts with `MessageBegin`.

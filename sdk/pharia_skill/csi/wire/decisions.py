@@ -1,6 +1,7 @@
 """Decisions as JSON, in the format of `POST /v1/systemone`."""
 
 import json
+from dataclasses import replace
 
 from ..decisions import (
     Answer,
@@ -77,9 +78,21 @@ def _question(data: Json) -> Question:
 
 
 def encode_decision(request: DecisionRequest, decision: Decision) -> Json:
-    answers = {name: _answer(asked, decision[name]) for name, asked in request.questions.items()}
+    answers = {
+        name: _answer(asked, decision[name]) | _tuned(asked, decision[name])
+        for name, asked in request.questions.items()
+    }
     usage = {"input_tokens": decision.usage.prompt, "output_tokens": decision.usage.completion}
-    return {"model": request.model, "answers": answers, "usage": usage}
+    sure = {} if decision.sure is None else {"sure": decision.sure}
+    return {"model": request.model, "answers": answers, "usage": usage, **sure}
+
+
+def _tuned(question: Question, answer: Answer) -> Json:
+    """What a tuning has made of an answer, which does not follow from its probabilities."""
+    plain = question.answer(list(answer.probabilities.values()))
+    if answer.sure is None and answer.confidence == plain.confidence:
+        return {}
+    return {"tuned": {"confidence": answer.confidence, "sure": answer.sure}}
 
 
 def _answer(question: Question, answer: Answer) -> Json:
@@ -102,8 +115,11 @@ def decode_decision(request: DecisionRequest, data: Json) -> Decision:
             answers[name] = question.answer([1 - given["noul"], given["noul"]])
         else:
             answers[name] = question.answer([given["probabilities"][k] for k in question.criteria])
-    usage = data["usage"]
-    return Decision(answers, TokenUsage(usage["input_tokens"], usage["output_tokens"]))
+        if tuned := given.get("tuned"):
+            confidence, sure = tuned["confidence"], tuned["sure"]
+            answers[name] = replace(answers[name], confidence=confidence, sure=sure)
+    usage = TokenUsage(data["usage"]["input_tokens"], data["usage"]["output_tokens"])
+    return Decision(answers, usage, sure=data.get("sure"))
 
 
 def as_text(value: Json) -> str:

@@ -25,6 +25,7 @@ from ..files import File, encode_file
 from ..http import HttpRequest, HttpResponse
 from ..inference.tool import InvokeRequest, Tool
 from ..inference.types import (
+    Assessment,
     ChatRequest,
     ChatResponse,
     CompletionRequest,
@@ -103,7 +104,13 @@ def _encode_search(request: SearchRequest) -> Json:
 def _encode_response(response: ChatResponse) -> Json:
     """A reply that was not assessed has exactly the fields that Pharia's has."""
     unsaid = [name for name in ("confidence", "closed") if not getattr(response, name)]
-    return {name: value for name, value in fields(response).items() if name not in unsaid}
+    return {name: value for name, value in _encode_sure(response).items() if name not in unsaid}
+
+
+def _encode_sure(reply: ChatResponse | Assessment) -> Json:
+    """Only a call that was tuned to a target says whether it is sure."""
+    unsaid = ("sure", "unsure") if reply.sure is None else ()
+    return {name: value for name, value in fields(reply).items() if name not in unsaid}
 
 
 def _encode_message(message: Message) -> Json:
@@ -133,6 +140,7 @@ _ENCODERS: dict[type, Callable[[Any], Json]] = {
     },
     Message: _encode_message,
     ChatResponse: _encode_response,
+    Assessment: _encode_sure,
     ToolCall: lambda call: {**fields(call), "arguments": dumps(call.arguments)},
     NamedToolChoice: lambda choice: {"named": choice.name},
     JsonSchema: lambda shape: {"json_schema": fields(shape)},
