@@ -44,6 +44,7 @@ from .store.service import KeyValueStore
 from .tasks import run_all
 from .telemetry import Metrics, open_tracer
 from .tools.toolbox import Toolbox
+from .tuning.loading import with_tuning
 from .workers.pool import Workers
 
 
@@ -283,7 +284,9 @@ class LocalRun:
 
 
 @asynccontextmanager
-async def open_local_run(settings: Settings, file: Path) -> AsyncIterator[LocalRun]:
+async def open_local_run(
+    settings: Settings, file: Path, *, tuned: bool = True
+) -> AsyncIterator[LocalRun]:
     """One skill in the sandbox, with no server. `file` is a component, Python or a package."""
     settings = _beside(file, settings)
     async with open_local_services(settings) as services:
@@ -292,6 +295,8 @@ async def open_local_run(settings: Settings, file: Path) -> AsyncIterator[LocalR
             try:
                 is_source = file.suffix == ".py" or file.is_dir()  # noqa: ASYNC240
                 skill = await (Drafts(sandbox) if is_source else sandbox).load(file)
+                if tuned:
+                    skill = await with_tuning(skill, file, draft=is_source)
                 yield LocalRun(services, runner, Target("local", file.stem, skill))
             finally:
                 await runner.close()

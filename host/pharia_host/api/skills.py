@@ -131,9 +131,11 @@ async def debug_skill(asked: _Asked, details: bool = False, uses: bool = False) 
 
 @router.get(f"{_SKILL}/metadata", response_model=SkillDescription)
 async def skill_metadata(asked: _Asked) -> Response:
-    """The skill's kind, description and JSON Schemas."""
+    """The skill's kind, description and JSON Schemas, and its scorecard if it is tuned."""
     shown = dataclasses.asdict(await asked.host.runner.metadata(await asked.target(), asked.call))
     del shown["takes_held_files"]
+    if scorecard := shown.pop("scorecard"):
+        shown["scorecard"] = scorecard.model_dump()
     return json_response(shown)
 
 

@@ -12,6 +12,7 @@ from ..config.settings import Settings
 from ..sandbox.drafts import Drafts
 from ..sandbox.loader import Sandbox
 from ..tasks import Once, Tasks
+from ..tuning.loading import with_tuning
 from .builtin import Diagnostics
 from .directory import DirectoryNamespace
 from .listed import ListedNamespace, TeamFile
@@ -175,7 +176,8 @@ class Catalog:
         skill = await (self.drafts.load(path) if version.draft else self._sandbox.load(path))
         if self._on_fetch is not None:
             self._on_fetch(namespace, name, time.perf_counter() - started)
-        return PublishedSkill(skill, version.published) if version.published else skill
+        published = PublishedSkill(skill, version.published) if version.published else skill
+        return await with_tuning(published, path, draft=version.draft)
 
 
 async def keep_tools(*arguments: object) -> None:
