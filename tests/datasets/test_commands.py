@@ -137,6 +137,7 @@ def test_the_readmes_evaluation_beats_chance():
         ("batch mirror in.csv -o out.jsonl --url localhost --model a=b", "decides what --model"),
         ("batch mirror in.csv -o out.jsonl --url ftp://localhost", "an address such as"),
         ("eval mirror.py in.csv --fail-under 90", "at most 1"),
+        ("eval mirror.py in.csv --target 100%", "between 0 and 1"),
         ("eval mirror.py in.csv --tolerance a=-1", "not a number"),
         ("eval mirror.py in.csv --baseline in.csv", "no report"),
         ("eval mirror.py in.csv --scorer mirror.py:gone", "no function gone"),

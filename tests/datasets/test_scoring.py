@@ -38,14 +38,14 @@ class Verdict(BaseModel):
 def report(dataset, notes):
     """Of (expected, output) pairs. An output of `None` is a failed call."""
 
-    def make(pairs, baseline=None, inputs=None, scorer=None):
+    def make(pairs, baseline=None, inputs=None, scorer=None, target=None):
         inputs = inputs or range(len(pairs))
         cases = [{"input": i, "expected": pair[0]} for i, pair in zip(inputs, pairs, strict=True)]
         rows = dataset(lines(cases), None, Verdict, "cases.jsonl", free_labels=bool(scorer))
         results = [{"output": output} if output else {"error": "broke"} for _, output in pairs]
         callee = SimpleNamespace(name="it", identity=SkillIdentity("", {}))
         judge = Judge(place(Verdict, "serialization"), Comparer(), notes.append, scorer)
-        return evaluate(callee, rows, results, judge, baseline, 1)
+        return evaluate(callee, rows, results, judge, baseline, 1, target)
 
     return make
 
@@ -162,6 +162,27 @@ def test_a_threshold_accepts_the_cases_that_reach_it(report, name, spell):
     rows = {row.threshold: (row.accepted, row.right) for row in table[1]}
     assert table[0] == name
     assert [rows[t] for t in (0, 0.8, 0.9, 0.99)] == [(0.8, 0.5), (0.6, 2 / 3), (0.2, 1), (0, None)]
+
+
+def test_a_target_gets_a_threshold_that_leaves_out_the_wrong_answers(report):
+    pairs = [
+        ({"team": "a"}, {"team": "ab"[n < 80], "team_confidence": n / 200}) for n in range(200)
+    ]
+    scores = report(pairs, target=0.9)
+    found = scores.guarantees["team"]
+    assert (found.cases, 0.33 < found.threshold < 0.5) == (160, True)
+    for page in (as_text(scores), as_html(scores)):
+        assert f"90% of the answers are right from a confidence of {found.threshold}." in page
+
+
+def test_copies_of_a_case_prove_nothing(report):
+    inputs = [spell(f"Case {n}") for n in range(10) for spell in (str, str.upper, " {}  ".format)]
+    scores = report(
+        [({"team": "a"}, {"team": "a", "confidence": 1})] * 300, None, inputs * 10, target=0.9
+    )
+    found = scores.guarantees["*"]
+    assert (found.threshold, found.cases, found.needed) == (None, 8, 28)
+    assert "too few cases to prove 90%. It takes about 28" in as_text(scores)
 
 
 def test_cases_pair_with_a_baseline_by_what_they_say(report, tmp_path):

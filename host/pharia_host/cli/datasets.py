@@ -56,6 +56,13 @@ def _share(context: object, parameter: object, given: str | None) -> Decimal | N
     return share
 
 
+def _target(context: object, parameter: object, given: str | None) -> float | None:
+    share = _share(context, parameter, given)
+    if share is not None and not 0 < float(share) < 1:
+        raise click.BadParameter("a target lies between 0 and 1, since no test can prove 100%")
+    return None if share is None else float(share)
+
+
 def _tolerances(
     context: object, parameter: object, given: tuple[str, ...]
 ) -> dict[str, tuple[Decimal, bool]]:
@@ -116,6 +123,12 @@ def batch(skill: str, inputs: Path, output: Path, field: str | None, **flags: An
 @click.command("eval")
 @click.argument("skill")
 @click.argument("cases", type=_DATA)
+@click.option(
+    "--target",
+    metavar="SHARE",
+    callback=_target,
+    help="Find the confidence from which this share of answers is right, such as 0.9.",
+)
 @click.option("--report", type=_FILE, metavar="R.json", help="Save the scores and every case.")
 @click.option("--html", type=_FILE, metavar="R.html", help="Save them as one page, with plots.")
 @click.option("--baseline", type=_FILE, metavar="R.json", help="An earlier report to compare with.")
@@ -139,6 +152,7 @@ def batch(skill: str, inputs: Path, output: Path, field: str | None, **flags: An
 def eval_(
     skill: str,
     cases: Path,
+    target: float | None,
     report: Path | None,
     html: Path | None,
     baseline: Path | None,
@@ -168,6 +182,7 @@ def eval_(
         Baseline.read(baseline) if baseline else None,
         report,
         html,
+        target,
     )
     named = (skill, flags["url"], cases, *evaluation.outputs)
     scores = _run(

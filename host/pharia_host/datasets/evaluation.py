@@ -2,10 +2,13 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel
 
 from pharia_skill import disk
 from pharia_skill.csi.subschemas import SchemaPlace
@@ -22,6 +25,8 @@ from .results import OtherBatch, Results, has_acted
 from .schemas import lacks_field
 from .scoring import Comparer, Judge, Scorer, Tolerance
 
+Report = TypeVar("Report", bound=BaseModel)
+
 _UNFINISHED_BYTES = 1 << 30
 
 
@@ -35,6 +40,7 @@ class Evaluation:
     baseline: Baseline | None = None
     report: Path | None = None
     html: Path | None = None
+    target: float | None = None
 
     @property
     def outputs(self) -> list[Path]:
@@ -56,15 +62,21 @@ class Evaluation:
         async with AsyncExitStack() as stack:
             results = await _resume(batch, unfinished, cases, stack)
             seconds = await batch.fill(cases, results, measured=True)
-            report = evaluate(batch.callee, cases, results, judge, self.baseline, seconds)
-            self._save(report)
+            report = evaluate(
+                batch.callee, cases, results, judge, self.baseline, seconds, self.target
+            )
+            self.save(report, as_html)
             # Only now, so that a faulty scorer or a full disk does not cost the calls.
             results.delete()
+        if self.target and not report.thresholds:
+            batch.say(
+                "--target needs a confidence in the output. Name its field with --confidence."
+            )
         return report
 
-    def _save(self, report: EvalReport) -> None:
+    def save(self, report: Report, page: Callable[[Report], str]) -> None:
         for path in self.outputs:
-            text = as_html(report) if path == self.html else report.model_dump_json(indent=2)
+            text = page(report) if path == self.html else report.model_dump_json(indent=2)
             try:
                 if path.exists() and not path.is_file():
                     path.write_text(f"{text}\n", "utf-8")  # Such as /dev/stdout.

@@ -9,6 +9,7 @@ from pharia_skill.csi.wire import Json
 
 from .callee import Callee
 from .dataset import DataSet
+from .guarantee import Outcome, accepted_at, certify, distinct, likeness
 from .report import (
     WHOLE_CASE,
     Baseline,
@@ -17,6 +18,7 @@ from .report import (
     EvalReport,
     FieldScore,
     FieldVerdict,
+    Guarantee,
     Threshold,
     Times,
 )
@@ -26,6 +28,7 @@ from .scoring import Judge, as_number
 
 _FAILED = "(failed)"
 _THRESHOLDS = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
+_GUIDE_ONE_IN = 5
 _Z = NormalDist().inv_cdf(0.975)
 
 
@@ -36,6 +39,7 @@ def evaluate(
     judge: Judge,
     baseline: Baseline | None,
     seconds: float,
+    target: float | None = None,
 ) -> EvalReport:
     cases = [judge.score(row, result) for row, result in zip(rows, results, strict=True)]
     right = sum(case.right for case in cases)
@@ -54,7 +58,8 @@ def evaluate(
         data=rows.path.name.encode(errors="replace").decode(),
         scoring=scoring,
         fields=_field_scores(cases),
-        thresholds=_thresholds(cases),
+        thresholds={name: threshold_steps(its) for name, its in _outcomes(cases).items()},
+        guarantees=_guarantees(cases, target) if target else {},
         tokens=_token_totals(cases),
         seconds=_times(cases, seconds),
         baseline=_difference(cases, baseline) if baseline else None,
@@ -135,29 +140,39 @@ def _difference(cases: Sequence[CaseScore], baseline: Baseline) -> Difference:
     )
 
 
-def _thresholds(cases: Sequence[CaseScore]) -> dict[str, list[Threshold]]:
-    """A case without a confidence, such as a failed one, is never accepted."""
-    tables = {}
-    for name in dict.fromkeys(name for case in cases for name in case.confidence):
-        judged = [case for case in cases if name == WHOLE_CASE or name in case.fields]
-        pairs = [
-            (case.confidence[name], case.right if name == WHOLE_CASE else case.fields[name].right)
-            for case in judged
-            if name in case.confidence
+def _outcomes(cases: Sequence[CaseScore]) -> dict[str, list[Outcome]]:
+    """For each confidence, how the cases that it speaks of turned out."""
+    return {
+        name: [
+            Outcome(case.confidence.get(name), case.fields.get(name, case).right)
+            for case in cases
+            if name == WHOLE_CASE or name in case.fields
         ]
-        values = sorted(value for value, _ in pairs)
-        deciles = sorted({values[len(values) * tenth // 10] for tenth in range(10)})
-        steps: Sequence[float] = _THRESHOLDS if values[0] >= 0 and values[-1] <= 1 else deciles
-        tables[name] = [_threshold(step, pairs, len(judged)) for step in steps]
-    return tables
+        for name in dict.fromkeys(name for case in cases for name in case.confidence)
+    }
 
 
-def _threshold(step: float, pairs: list[tuple[float, bool]], cases: int) -> Threshold:
-    accepted = [right for value, right in pairs if value >= step]
-    right = sum(accepted) / len(accepted) if accepted else None
-    return Threshold(
-        threshold=step, cases=len(accepted), accepted=len(accepted) / cases, right=right
-    )
+def threshold_steps(outcomes: Sequence[Outcome]) -> list[Threshold]:
+    """What each of a few round thresholds accepts."""
+    values = sorted(c for c, _ in outcomes if c is not None) or [0]
+    deciles = sorted({values[len(values) * tenth // 10] for tenth in range(10)})
+    rows = []
+    for step in _THRESHOLDS if values[0] >= 0 and values[-1] <= 1 else deciles:
+        cases, right = accepted_at(step, outcomes)
+        share, accuracy = cases / len(outcomes), right / cases if cases else None
+        rows.append(Threshold(threshold=step, cases=cases, accepted=share, right=accuracy))
+    return rows
+
+
+def _guarantees(cases: Sequence[CaseScore], target: float) -> dict[str, Guarantee]:
+    """One part of the cases orders the thresholds, and the others test them."""
+    found = {}
+    for name, outcomes in _outcomes(distinct(cases, lambda case: likeness(case.input))).items():
+        guide = math.ceil(len(outcomes) / _GUIDE_ONE_IN)
+        found[name] = guarantee = certify(outcomes[:guide], outcomes[guide:], target)
+        if guarantee.needed:
+            guarantee.needed = math.ceil(guarantee.needed * _GUIDE_ONE_IN / (_GUIDE_ONE_IN - 1))
+    return found
 
 
 def wilson_interval(right: int, cases: int) -> tuple[float, float]:

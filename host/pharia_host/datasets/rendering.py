@@ -19,6 +19,7 @@ from .report import (
     EvalReport,
     FieldScore,
     FieldVerdict,
+    Guarantee,
     Threshold,
 )
 
@@ -50,6 +51,8 @@ def _sections(report: EvalReport) -> Iterator[list[str]]:
             yield _confusion(name, field.confusion)
     for name, thresholds in report.thresholds.items():
         yield [threshold_title(name), *_table(threshold_table(thresholds))]
+        if name in report.guarantees:
+            yield [promise(report.guarantees[name])]
     if wrong := [case for case in worst_first(report.cases) if not case.right]:
         yield _cases("The worst cases", wrong, _WORST)
     if difference := report.baseline:
@@ -222,6 +225,26 @@ def threshold_table(rows: list[Threshold]) -> list[list[str]]:
         for row in rows
     )
     return [["at least", "cases", "accepted", "right of those"], *cells]
+
+
+def promise(found: Guarantee) -> str:
+    target = f"{100 * found.target:g}%"
+    if found.threshold is not None:
+        return (
+            f"With {found.confidence:.0%} confidence, at least {target} of the answers are right "
+            f"from a confidence of {found.threshold}. Of {count(found.cases, 'case')} that tested "
+            f"this, {found.accepted:,} ({percent(found.accepted / found.cases)}) reach it, "
+            f"and {found.right:,} of those are right."
+        )
+    if found.needed:
+        return (
+            f"Nothing is sure: there are too few cases to prove {target}. "
+            f"It takes about {found.needed:,} distinct ones, or a lower target."
+        )
+    return (
+        f"Nothing is sure: even the most confident answers are not clearly right {target} of the "
+        "time. Improve the skill or its model, or lower the target."
+    )
 
 
 def worst_first(cases: list[CaseScore]) -> list[CaseScore]:

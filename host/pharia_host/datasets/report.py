@@ -68,6 +68,22 @@ class Threshold(BaseModel):
     right: float | None
 
 
+class Guarantee(BaseModel):
+    """With this `confidence`, answers that reach `threshold` are right as often as `target`.
+
+    Of the `cases` that tested it, it `accepted` some, and some of those were `right`. If no
+    threshold passed, `needed` estimates how many cases there would have to be, if any would do.
+    """
+
+    target: float
+    confidence: float
+    cases: int
+    threshold: float | None = None
+    accepted: int = 0
+    right: int = 0
+    needed: int | None = None
+
+
 class Times(BaseModel):
     total: float
     median: float
@@ -96,6 +112,7 @@ class EvalReport(BaseModel):
     scoring: dict[str, Any]
     fields: dict[str, FieldScore]
     thresholds: dict[str, list[Threshold]]
+    guarantees: dict[str, Guarantee] = {}
     tokens: dict[str, int] | None
     seconds: Times
     baseline: Difference | None
