@@ -128,6 +128,7 @@ TABLE = [
     *csi("read", READERS | {"beta", "chat"}, []),
     *csi("render", READERS | {"beta", "chat"}, []),
     *csi("caller", {"admin"}, [{}]),
+    *csi("user", {"admin"}, [{}]),
     *document_rows("open", READERS),
     *document_rows("closed", WRITERS),
 ]

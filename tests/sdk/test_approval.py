@@ -7,11 +7,13 @@ from pharia_skill import (
     ChatParams,
     FinishReason,
     Message,
+    SkillError,
     ToolCall,
+    User,
     needs_approval,
     pending_calls,
 )
-from pharia_skill.csi.approval import DECLINED
+from pharia_skill.csi.approval import DECLINED, Approver
 from pharia_skill.testing import RecordingCsi, ReplayCsi, ScriptedCsi
 
 REFUND = ToolCall("r", "refund", {"amount": 5})
@@ -187,3 +189,51 @@ def test_a_test_may_begin_with_a_conversation_that_waits():
     desk.csi = desk.script
     desk.chat({"r": True}, [Message.user("Hi"), Message.assistant(None, [REFUND])])
     assert desk.ran == [5]
+
+
+ANN, BOB, EVE = User("ann", ["finance"]), User("bob", ["finance"]), User("eve", ["sales"])
+
+
+def asked_by(user, **demands):
+    desk = Desk(REFUND, "Done.", "Done.", user=user)
+    desk.csi, desk.tools = desk.script, [needs_approval(desk.tools[0], **demands)]
+    desk.chat()
+    return desk
+
+
+@pytest.mark.parametrize(
+    ("demands", "refused", "allowed"),
+    [
+        ({"group": "finance"}, [EVE, None], ANN),
+        ({"second_person": True}, [ANN, None], EVE),
+        ({"group": "finance", "second_person": True}, [ANN, EVE, None], BOB),
+    ],
+)
+def test_only_the_demanded_person_approves(demands, refused, allowed):
+    desk = asked_by(ANN, **demands)
+    for desk.csi.user in refused:
+        with pytest.raises(SkillError, match=r"group 'finance'|second person") as refusal:
+            desk.chat({"r": True})
+        assert (refusal.value.status, desk.ran) == (403, [])
+    desk.csi.user = allowed
+    desk.chat({"r": True})
+    assert desk.ran == [5]
+
+
+def test_who_asked_may_take_a_request_back_but_an_outsider_may_not():
+    desk = asked_by(EVE, group="finance")
+    desk.csi.user = User("mallory")
+    with pytest.raises(SkillError):
+        desk.chat({"r": False})
+    desk.csi.user = EVE
+    desk.chat({"r": False})
+    assert (desk.ran, desk.results()) == ([], [("r", DECLINED)])
+
+
+def test_marking_a_tool_again_keeps_its_demands():
+    @needs_approval(group="finance")
+    def refund(amount: int, note: str) -> str:
+        return "paid"
+
+    again = needs_approval(functools.partial(refund, note=""), second_person=True)
+    assert needs_approval(again).approver == Approver("finance", second_person=True)

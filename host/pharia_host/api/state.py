@@ -56,7 +56,7 @@ class Host:
     ) -> HostCsi:
         """For a direct request: in `namespace`, or else with all that the token may use."""
         grants = access.grants_in(self.settings, namespace)
-        call = Call(grants, token=access.token, admin=access.admin, acts=acts or Acts())
+        call = Call.of(access, grants=grants, acts=acts or Acts())
         return HostCsi(self.services, call)
 
     async def fault(self) -> str | None:
@@ -106,7 +106,7 @@ AccessDep = Annotated[Access, Depends(_access)]
 
 
 async def _call(request: Request, access: AccessDep) -> Call:
-    call = Call(token=access.token, admin=access.admin)
+    call = Call.of(access)
     request.state.acts = call.acts
     may_act = request.headers.get(MAY_ACT, "true").lower()
     if may_act not in ("true", "false"):

@@ -2,18 +2,21 @@
 
 import hmac
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
+from pharia_skill.csi import User
 from pharia_skill.loopback import is_loopback
 
 from ..config.namespaces import TEST_NAMESPACE, joke_model
 from ..config.section import split_address
-from ..config.settings import USES, Settings, Token, Use
+from ..config.settings import USES, OidcSettings, Role, Settings, Token, Use
 from ..errors import Forbidden, InvalidRequest, Unauthorized
 
 log = logging.getLogger(__name__)
+
+_LONGEST_ID = 255  # OpenID Connect's limit for `sub`.
 
 
 @dataclass(frozen=True)
@@ -81,30 +84,48 @@ def _documents(settings: Settings, namespace: str) -> list[str] | None:
     """On a host with tokens, a namespace reads only its own documents unless it lists others."""
     listed = settings.namespaces[namespace].document_namespaces
     if listed is None:
-        return [namespace] if settings.access.tokens else None
+        return [namespace] if settings.access.knows_callers else None
     return None if "*" in listed else listed
 
 
 @dataclass(frozen=True)
 class Access:
-    """The rights of one caller. `token` is the name of their token, if they showed one."""
+    """The rights of one caller."""
 
     namespaces: Grant
     grants: Grants
     allow: frozenset[Use]
     admin: bool = False
     token: str | None = None
+    """The caller's name, if they showed a token: that of the token, or `ISSUER#ID` for a user."""
+    user: User | None = None
+    claims: Mapping[str, Any] = field(default_factory=dict)
+    """Those of a user's token that the settings name."""
+    address: str | None = None
+    """Where the request came from."""
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """Who this is, as JSON that holds no secret. `restore` reads it."""
+        who = {"claims": dict(self.claims)} if self.user else {"token": self.token}
+        return {**who, "address": self.address}
 
     def visible(self, skills: list[str]) -> list[str]:
         """Those of the `namespace/name` paths that the caller may run."""
         return [path for path in skills if path.partition("/")[0] in self.namespaces]
 
     def require(self, use: Use) -> None:
+        if self.user and self.namespaces == Grant():
+            raise Forbidden(
+                f"The user '{self.user.id}' has signed in, but no role gives them a namespace. "
+                "The operator can add one as [access.oidc.roles.NAME]."
+            )
         if use not in self.allow:
+            table = "oidc" if self.user else f"tokens.{self.token}"
             raise Forbidden(
                 f"This token may not use {use} (it may use: "
                 f"{', '.join(sorted(self.allow)) or 'nothing'}). "
-                f'The operator can add "{use}" to `allow` in [access.tokens.{self.token}].'
+                f'The operator can add "{use}" to `allow` in [access.{table}].'
             )
 
     def require_namespace(self, namespace: str) -> None:
@@ -129,14 +150,13 @@ class Access:
 
 
 def authenticate(settings: Settings, authorization: str | None) -> Access:
-    scheme, _, secret = (authorization or "").partition(" ")
-    if scheme.lower() == "bearer":
-        for name, token in settings.access.tokens.items():
-            expected = token.secret.get_secret_value()
-            if hmac.compare_digest(secret.strip().encode(), expected.encode()):
-                return _access_of(name, token, settings)
+    """For all but users, whose tokens `oidc` checks."""
+    secret = bearer(authorization).encode()
+    for name, token in settings.access.tokens.items():
+        if hmac.compare_digest(secret, token.secret.get_secret_value().encode()):
+            return _access_of(name, [token], token.allow, settings)
     # Clients such as OpenAI's always send a key, so one is ignored where none is needed.
-    if not settings.access.tokens:
+    if not settings.access.knows_callers:
         admin = settings.loopback and not settings.access.allowed_hosts
         return Access(Grant(None), Grants.everything(), USES, admin)
     if settings.access.no_auth:
@@ -146,12 +166,69 @@ def authenticate(settings: Settings, authorization: str | None) -> Access:
     raise Forbidden("This host does not know that token.")
 
 
-def _access_of(name: str, token: Token, settings: Settings) -> Access:
-    allow = frozenset(token.allow)
-    if token.admin:
-        return Access(Grant(None), Grants.everything(), allow, admin=True, token=name)
-    namespaces = _configured(settings).intersection(token.namespaces)
-    return Access(Grant(namespaces), Grants.of(settings, namespaces), allow, token=name)
+def bearer(authorization: str | None) -> str:
+    scheme, _, secret = (authorization or "").partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else ""
+
+
+def restore(settings: Settings, identity: Mapping[str, Any]) -> Access:
+    """What an `Access.identity` may do under today's settings. Raises `Forbidden` if it is gone."""
+    oidc, name = settings.access.oidc, identity.get("token")
+    if claims := identity.get("claims"):
+        if not (oidc and oidc.issuer == claims["iss"] and oidc.id_claim in claims):
+            raise Forbidden(f"This host no longer accepts that user of {claims['iss']}.")
+        access = user_access(settings, oidc, claims)
+    elif name is not None:
+        if (token := settings.access.tokens.get(name)) is None:
+            raise Forbidden(f"The token '{name}' has been withdrawn.")
+        access = _access_of(name, [token], token.allow, settings)
+    elif settings.access.knows_callers and not settings.access.no_auth:
+        raise Forbidden("This host now needs a token, and the request came with none.")
+    else:
+        access = authenticate(settings, None)
+    return replace(access, address=identity.get("address"))
+
+
+def user_access(settings: Settings, oidc: OidcSettings, verified: Mapping[str, Any]) -> Access:
+    """The rights that the claims of a user's token give. With no role, there are none."""
+    named = {name for role in oidc.roles.values() for name in role.claims}
+    named |= {"iss", oidc.id_claim, oidc.groups_claim}
+    claims = {name: value for name in named if (value := _claim(verified, name)) is not None}
+    id = claims.get(oidc.id_claim)
+    if not (isinstance(id, str) and id.isprintable() and 0 < len(id) <= _LONGEST_ID):
+        raise Unauthorized(f"The token has no claim '{oidc.id_claim}' that can name its user.")
+    roles = [
+        role
+        for role in oidc.roles.values()
+        if all(value in _values(claims.get(name)) for name, value in role.claims.items())
+    ]
+    allow = oidc.allow if roles else []
+    if any(role.admin for role in roles):
+        allow = [*allow, *Token.model_fields["allow"].default]
+    groups = [group for group in _values(claims.get(oidc.groups_claim)) if isinstance(group, str)]
+    access = _access_of(f"{oidc.issuer}#{id}", roles, allow, settings)
+    return replace(access, user=User(id, groups), claims=claims)
+
+
+def _claim(claims: Any, name: str) -> Any:
+    """A name may hold dots, as a URL does. Otherwise dots lead into objects."""
+    if name in claims:
+        return claims[name]
+    outer, _, rest = name.partition(".")
+    return _claim(claims[outer], rest) if isinstance(claims.get(outer), dict) else None
+
+
+def _values(claim: Any) -> list[Any]:
+    return list(claim) if isinstance(claim, (list, dict)) else [claim]
+
+
+def _access_of(
+    name: str, rights: Sequence[Token | Role], allow: Iterable[Use], settings: Settings
+) -> Access:
+    if any(each.admin for each in rights):
+        return Access(Grant(None), Grants.everything(), frozenset(allow), admin=True, token=name)
+    namespaces = _configured(settings) & {name for each in rights for name in each.namespaces}
+    return Access(Grant(namespaces), Grants.of(settings, namespaces), frozenset(allow), token=name)
 
 
 def _configured(settings: Settings) -> frozenset[str]:
@@ -161,18 +238,21 @@ def _configured(settings: Settings) -> frozenset[str]:
 def warn_of_unknown_namespaces(settings: Settings) -> None:
     """Not a refusal: removing one team's namespace must not keep the host from serving the rest."""
     configured = _configured(settings)
-    for name, token in settings.access.tokens.items():
-        for namespace in sorted(set(token.namespaces) - configured):
+    roles = settings.access.oidc.roles if settings.access.oidc else {}
+    named: list[tuple[str, Token | Role]] = [*settings.access.tokens.items(), *roles.items()]
+    for name, rights in named:
+        kind = "role" if isinstance(rights, Role) else "token"
+        for namespace in sorted(set(rights.namespaces) - configured):
             log.warning(
-                "The token '%s' lists the namespace '%s', which is not configured and so grants "
+                "The %s '%s' lists the namespace '%s', which is not configured and so grants "
                 "nothing (there are: %s). Correct the name, or add [namespaces.%s].",
-                *(name, namespace, ", ".join(sorted(configured)), namespace),
+                *(kind, name, namespace, ", ".join(sorted(configured)), namespace),
             )
 
 
 def check_exposure(settings: Settings) -> None:
     """Refuse to start a host that others can reach, unless the operator said who may use it."""
-    if settings.access.tokens or settings.access.no_auth:
+    if settings.access.knows_callers or settings.access.no_auth:
         return
     exposed = {
         f"The address {settings.bind}": not settings.loopback,

@@ -8,14 +8,15 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
+from pharia_skill.csi import User
 from pharia_skill.tuning import Scorecard
 
 from ..caller import Caller
 from ..errors import HostError, Unavailable
 from ..telemetry import request_id
-from .access import Grants
+from .access import Access, Grants
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +125,11 @@ class Call:
     """Only where an admin has asked to see inside each CSI request."""
     cancelled: threading.Event = field(default_factory=threading.Event)
     token: str | None = None
-    """The name of the token that the request came with."""
+    """The name of the token or the user that the request came from."""
+    user: User | None = None
+    address: str | None = None
+    job: str | None = None
+    """The id of the job that this call runs."""
     admin: bool = False
     """Whether the caller may read the text of a skill's exception."""
     acts: Acts = field(default_factory=Acts)
@@ -136,6 +141,12 @@ class Call:
     """The keys of the tuning's calls that the running skill has made so far."""
     stand_in: StandIn | None = None
     """Only for the outermost skill."""
+
+    @classmethod
+    def of(cls, access: Access, **fields: Any) -> Self:
+        """A call from this caller. It has no grants unless `fields` gives some."""
+        fields |= {"token": access.token, "user": access.user, "address": access.address}
+        return cls(admin=access.admin, **fields)
 
     @property
     def namespace(self) -> str:

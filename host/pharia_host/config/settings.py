@@ -2,7 +2,8 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from urllib.parse import urlsplit
 
 from pydantic import (
     ByteSize,
@@ -27,6 +28,7 @@ MIN_SECRET_LENGTH = 16
 Use = Literal["skills", "tools", "models", "documents"]
 USES: frozenset[Use] = frozenset(get_args(Use))
 DEFAULT_INDEX = "default"
+Scoped = TypeVar("Scoped", bound="Token | Role")
 
 
 class Token(Section):
@@ -54,22 +56,68 @@ class Token(Section):
 
     @model_validator(mode="after")
     def _has_one_scope(self) -> Self:
-        if self.admin == bool(self.namespaces):
-            raise ValueError("needs either `admin = true` or a list of `namespaces`")
-        return self
+        return _with_one_scope(self)
+
+
+class Role(Section):
+    """`[access.oidc.roles.NAME]`: what a user gets whose token has all of `claims`."""
+
+    claims: Annotated[dict[str, str | bool], Field(min_length=1)]
+    """A claim matches if it has the value, or is a list that holds it."""
+    admin: bool = False
+    namespaces: list[str] = []
+
+    @model_validator(mode="after")
+    def _has_one_scope(self) -> Self:
+        return _with_one_scope(self)
+
+
+def _with_one_scope(rights: Scoped) -> Scoped:
+    if rights.admin == bool(rights.namespaces):
+        raise ValueError("needs either `admin = true` or a list of `namespaces`")
+    return rights
+
+
+class OidcSettings(Section):
+    """`[access.oidc]`: the OpenID Connect provider whose users may call the host."""
+
+    issuer: str
+    audience: Annotated[str, Field(min_length=1)]
+    id_claim: str = "sub"
+    groups_claim: str = "groups"
+    allow: list[Use] = ["skills"]
+    roles: dict[str, Role] = {}
+
+    @field_validator("issuer")
+    @classmethod
+    def _cannot_be_impersonated(cls, issuer: str) -> str:
+        if not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", issuer):
+            raise ValueError("write the provider's URL as its tokens have it in `iss`")
+        if "/.well-known/" in issuer:
+            raise ValueError("leave out /.well-known/ and what follows it")
+        if issuer.startswith("http:") and not is_loopback(urlsplit(issuer).hostname or ""):
+            raise ValueError("needs https://, since the keys that it serves decide who gets in")
+        return issuer
 
 
 class AccessSettings(Section):
     """`[access]`: who may call the host."""
 
     tokens: dict[str, Token] = {}
+    oidc: OidcSettings | None = None
     no_auth: bool = False
     cors_origins: list[str] = []
     allowed_hosts: list[str] = []
     """Names under which a proxy in front of a host on loopback is reached."""
 
+    @property
+    def knows_callers(self) -> bool:
+        return bool(self.tokens or self.oidc)
+
     @model_validator(mode="after")
-    def _secrets_are_distinct(self) -> Self:
+    def _callers_are_distinct(self) -> Self:
+        if self.oidc and any("://" in name for name in self.tokens):
+            raise ValueError("a token's name cannot hold ://, as only the names of users do")
         if len({token.secret for token in self.tokens.values()}) < len(self.tokens):
             raise ValueError("two tokens have the same secret")
         return self

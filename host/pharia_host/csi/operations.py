@@ -7,7 +7,7 @@ from typing import Any, Never
 
 from opentelemetry.trace import Tracer
 
-from pharia_skill.csi.skills import SkillRequest, SkillResult
+from pharia_skill.csi.skills import SkillRequest, SkillResult, User
 from pharia_skill.csi.wire import dumps
 
 from ..admission import Capacity
@@ -72,6 +72,10 @@ async def _caller(services: Services, call: Call, request: object) -> str | None
     return call.token
 
 
+async def _user(services: Services, call: Call, request: object) -> User | None:
+    return call.user
+
+
 _TABLE: list[HostOperation[Services]] = [
     *_served_by(lambda services: services.inference, INFERENCE),
     # These take the place of three rows above.
@@ -94,6 +98,7 @@ _TABLE: list[HostOperation[Services]] = [
         admin_only=True,
     ),
     HostOperation("caller", _caller, "skills", needs_no_grant, admin_only=True),
+    HostOperation("user", _user, "skills", needs_no_grant, admin_only=True),
 ]
 
 HOST_OPERATIONS = {operation.name: operation for operation in _TABLE}

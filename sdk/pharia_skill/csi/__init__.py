@@ -90,7 +90,7 @@ from .inference import (
 from .inference.types import Reranking, RerankRequest
 from .language import Language, SelectLanguageRequest
 from .quotes import Quote
-from .skills import SkillError
+from .skills import SkillError, User
 from .store import Store
 
 __all__ = [
@@ -185,6 +185,7 @@ __all__ = [
     "ToolOutput",
     "ToolResult",
     "TopLogprobs",
+    "User",
     "With",
     "WithOneOf",
     "Without",

@@ -55,7 +55,7 @@ from .inference.types import (
 )
 from .language import Language, SelectLanguageRequest
 from .numerals import as_json
-from .skills import CallerRequest, SkillRequest, SkillResult
+from .skills import CallerRequest, SkillRequest, SkillResult, User
 from .store import Store, StoreRequest, StoreResult, Value
 from .tool_loop import ToolLoop, ToolSource
 
@@ -126,6 +126,9 @@ class Csi(Protocol):
 
     def _caller_concurrent(self, requests: Sequence[CallerRequest]) -> list[str | None]:
         return self._run_batch("caller", requests)
+
+    def _user_concurrent(self, requests: Sequence[CallerRequest]) -> list[User | None]:
+        return self._run_batch("user", requests)
 
     def list_tools(self) -> list[Tool]:
         """The tools of the skill's namespace."""
@@ -381,7 +384,7 @@ class Csi(Protocol):
         """A client for one of the HTTP services that the operator has named for the namespace."""
         return HttpClient(service, self.http_concurrent)
 
-    # These two are no plain properties, so that a subclass may still assign to their names.
+    # These three are no plain properties, so that a subclass may still assign to their names.
     @cached_property
     def store(self) -> Store:
         """The namespace's values, which outlast the call."""
@@ -389,8 +392,13 @@ class Csi(Protocol):
 
     @cached_property
     def caller(self) -> str | None:
-        """The name of the token that the call came with, if it came with one."""
+        """The name of the call's token or user, if it has one. No other caller has that name."""
         return self._caller_concurrent([CallerRequest()])[0]
+
+    @cached_property
+    def user(self) -> User | None:
+        """The person who is calling, or `None` if the call came with no user's token."""
+        return self._user_concurrent([CallerRequest()])[0]
 
     @overload
     def call_skill(self, name: str, input: object) -> Any: ...
@@ -402,7 +410,8 @@ class Csi(Protocol):
         return result.unwrap(name, output)
 
     def _ledger(self) -> Ledger:
-        return Ledger(Store(self._store_concurrent), trusts_unseen=False)
+        store = Store(self._store_concurrent)
+        return Ledger(store, lambda: (self.caller, self.user), trusts_unseen=False)
 
     def _list_tool_schemas(self, tools: list[str]) -> list[Tool]:
         known = {tool.name: tool for tool in self.list_tools()}

@@ -1,6 +1,6 @@
 """A skill among others: who called it, whom it calls, and how it refuses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from pydantic import ValidationError
@@ -26,7 +26,15 @@ class SkillError(Exception):
 
 @dataclass
 class CallerRequest:
-    """Asks for the name of the caller's token."""
+    """Asks who is calling."""
+
+
+@dataclass(frozen=True)
+class User:
+    """A person who has signed in with the host's OpenID Connect provider."""
+
+    id: str
+    groups: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Values that outlast a call, by key. Each namespace has its own."""
 
+import builtins
 import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,6 +14,10 @@ from .numerals import as_json, as_type
 Value = TypeVar("Value")
 Seconds = float | timedelta
 
+RESERVED = "pharia/"
+"""Keys that begin with this hold approvals. A skill's listing leaves them out."""
+PAGE = 1000
+"""The most keys that one request lists."""
 _ATTEMPTS = 1000
 
 
@@ -21,13 +26,16 @@ class StoreRequest:
     """An update is a `begin`, which reads, and then a `commit` or an `abort` of that `version`.
 
     A `commit` writes only if the value is still the one that was read. To write `None` deletes.
+    A `list` gives the first `limit` keys that begin with `key` and come `after` another.
     """
 
-    action: Literal["get", "set", "begin", "commit", "abort"]
+    action: Literal["get", "set", "begin", "commit", "abort", "list"]
     key: str
     value: Any = None
     ttl: float | None = None
     version: str = ""
+    after: str = ""
+    limit: int = PAGE
 
     namespaced: ClassVar[bool] = True
 
@@ -94,6 +102,24 @@ class Store:
             f"The value changed under {_ATTEMPTS:,} attempts to update it. "
             "Keep the update's function short, and do not write to the same key in it."
         )
+
+    def list(
+        self, prefix: str = "", *, after: str = "", limit: int | None = None
+    ) -> builtins.list[str]:
+        """The keys that begin with `prefix`, in the order of `sorted`.
+
+        For one page, give a `limit`, and as `after` the last key of the page before.
+        """
+        if limit is not None and limit < 1:
+            raise ValueError(f"limit must be at least 1, or None for all keys, not {limit}.")
+        keys: builtins.list[str] = []
+        while size := PAGE if limit is None else min(PAGE, limit - len(keys)):
+            page = self._ask(StoreRequest("list", prefix, after=after, limit=size)).value
+            keys += page
+            if len(page) < size:
+                break
+            after = page[-1]
+        return keys
 
     def _ask(self, request: StoreRequest) -> StoreResult:
         if not isinstance(request.key, str):

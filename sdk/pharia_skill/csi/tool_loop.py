@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Generator, Mapping, Sequence
 
-from .approval import Ledger, last_round, pending_calls, unmarked
+from .approval import Approver, Ledger, last_round, pending_calls, unmarked
 from .functions import FunctionTool
 from .inference.message import Role, ToolCall
 from .inference.streams import ChatStreamResponse, join_message
@@ -46,14 +46,16 @@ class ToolLoop:
             raise TypeError(f"tools must be a list: write tools=[{tools!r}].")
         if max_rounds < 1:
             raise ValueError(f"max_rounds must be at least 1, not {max_rounds}.")
-        functions, named, self._marked = [], [], set()
-        for source, marked in map(unmarked, tools):
+        functions, named = [], []
+        self._marked: dict[str, Approver] = {}
+        for source, approver in map(unmarked, tools):
             if isinstance(source, str):
                 named.append(source)
             else:
                 functions.append(FunctionTool(source))
-            if marked:
-                self._marked.add(source if isinstance(source, str) else functions[-1].tool.name)
+            if approver:
+                name = source if isinstance(source, str) else functions[-1].tool.name
+                self._marked[name] = approver
         offered = [function.tool for function in functions] + (resolve(named) if named else [])
         names = [tool.name for tool in offered]
         if twice := sorted({name for name in names if names.count(name) > 1}):
@@ -125,7 +127,9 @@ class ToolLoop:
         free = [call for call in message.tool_calls if call.name not in self._marked]
         taken = self._ids() | {call.id for call in free}
         calls = [
-            self._ledger.show(call, taken) if call.name in self._marked else call
+            self._ledger.show(call, self._marked[call.name], taken)
+            if call.name in self._marked
+            else call
             for call in message.tool_calls
         ]
         self._waiting = [call for call in calls if call.name in self._marked]
@@ -156,7 +160,8 @@ class ToolLoop:
             if call.id not in approvals and not passed_over:
                 self._waiting.append(call)
                 continue
-            answer = self._ledger.decide(call, approvals.get(call.id, False), self._run_one)
+            approver, approved = self._marked.get(call.name, Approver()), approvals.get(call.id)
+            answer = self._ledger.decide(call, approver, bool(approved), self._run_one)
             # Some templates match results to calls by their position.
             earlier = order[: order.index(call.id)]
             place = at + 1 + sum(m.tool_call_id in earlier for m in self._messages[at:])

@@ -40,6 +40,7 @@ from ..csi import (
     ToolCall,
     ToolError,
     ToolResult,
+    User,
     YesNoAnswer,
 )
 from ..csi.functions import FunctionTool
@@ -77,7 +78,7 @@ class ScriptedCsi(StubCsi):
 
     `http` has each service's replies by method and path, such as "GET /orders/7", and `skills` has
     other skills or their outputs by name. `store` is what the store holds at first. `pages`
-    has, by a file's name, what `read` gives or raises.
+    has, by a file's name, what `read` gives or raises. To go on as someone else, assign to `user`.
     """
 
     def __init__(
@@ -89,6 +90,7 @@ class ScriptedCsi(StubCsi):
         store: Mapping[str, object] | None = None,
         skills: Mapping[str, object] | None = None,
         caller: str | None = None,
+        user: User | None = None,
         pages: Mapping[str, Sequence[str] | Exception] | None = None,
     ) -> None:
         self.replies = deque(replies)
@@ -96,6 +98,7 @@ class ScriptedCsi(StubCsi):
         self._tools = {function.tool.name: function for function in map(FunctionTool, tools)}
         self._hits, self._pages = list(hits), pages or {}
         self._services, self._skills, self._token = http or {}, skills or {}, caller
+        self.user = user
         for key, value in (store or {}).items():
             self.store.set(key, value)
 
@@ -152,7 +155,7 @@ class ScriptedCsi(StubCsi):
         return [_skill_result(self._skills, request, self) for request in requests]
 
     def _caller_concurrent(self, requests: Sequence[CallerRequest]) -> list[str | None]:
-        return [self._token for _ in requests]
+        return [name or self._token for name in super()._caller_concurrent(requests)]
 
     def _take(self, request: object) -> Reply:
         # A copy, since skills go on to change the lists that they passed.

@@ -50,6 +50,7 @@ from ..csi import (
     Tool,
     ToolOutput,
     ToolResult,
+    User,
 )
 from ..csi.approval import Ledger
 from ..csi.files import no_text
@@ -57,7 +58,7 @@ from ..csi.inference import CompletionAppend, MessageAppend, MessageBegin
 from ..csi.inference.streams import ChatEvents, CompletionEvents
 from ..csi.numerals import dumps, loads
 from ..csi.skills import CallerRequest, SkillRequest, SkillResult
-from ..csi.store import Store, StoreRequest, StoreResult, version_of
+from ..csi.store import RESERVED, Store, StoreRequest, StoreResult, version_of
 
 
 class StubCsi(Csi):
@@ -167,11 +168,22 @@ class StubCsi(Csi):
         return [SkillResult(request.input) for request in requests]
 
     def _caller_concurrent(self, requests: Sequence[CallerRequest]) -> list[str | None]:
-        return [None for _ in requests]
+        return [self.user.id if isinstance(self.user, User) else None for _ in requests]
+
+    def _user_concurrent(self, requests: Sequence[CallerRequest]) -> list[User | None]:
+        # What a test has assigned to `user`, so that a recording of this CSI sees it too.
+        return [vars(self).get("user") for _ in requests]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """A test that changes the user has changed the caller."""
+        if name == "user":
+            vars(self).pop("caller", None)
+        super().__setattr__(name, value)
 
     def _ledger(self) -> Ledger:
         """A test may begin with a conversation that already waits, which no stand-in has shown."""
-        return Ledger(Store(self._store_concurrent), trusts_unseen=True)
+        store = Store(self._store_concurrent)
+        return Ledger(store, lambda: (self.caller, self.user), trusts_unseen=True)
 
     @functools.cached_property
     def _memory_store(self) -> "_MemoryStore":
@@ -208,6 +220,10 @@ class _MemoryStore:
     def answer(self, request: StoreRequest) -> StoreResult:
         with self._lock:
             now = time.monotonic()
+            if request.action == "list":
+                live = (key for key, (_, expires) in self._entries.items() if expires > now)
+                keys = (k for k in live if k.startswith(request.key) and not k.startswith(RESERVED))
+                return StoreResult(sorted(k for k in keys if k > request.after)[: request.limit])
             entry = self._entries.get(request.key)
             text, expires = entry if entry and entry[1] > now else (None, math.inf)
             if request.action in ("get", "begin"):
