@@ -134,6 +134,7 @@ class EngineSettings(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     threads: PositiveInt | None = None
     cache_size: Annotated[ByteSize, Field(gt=0)] | None = None
+    adapter_memory: Annotated[ByteSize, Field(gt=0)] = ByteSize(1 << 30)
     batch_size: PositiveInt | None = None
     step_tokens: PositiveInt | None = None
     guess_tokens: NonNegativeInt = 32

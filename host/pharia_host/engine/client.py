@@ -21,12 +21,15 @@ from pharia_skill.children import Guard
 
 from ..config.settings import EngineSettings
 from ..errors import HostError, Unavailable
-from ..tasks import FaultLog, Tasks, in_background
+from ..tasks import FaultLog, Shared, Tasks, in_background
 from .health import INTERVAL, EngineProgress, Vitals
 from .jobs import (
+    Adapter,
+    AdapterMissing,
     EngineStats,
     Generate,
     ImageSize,
+    LoadAdapter,
     ModelInfo,
     ModelSpec,
     Preflight,
@@ -56,6 +59,8 @@ ENVIRONMENT = {
     "GGML_NO_BACKTRACE": "1",
 }
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
+_ADAPTER_LOADS = 3
+"""How often a job sends its adapter, which others may push out again before the job arrives."""
 
 
 class Engine:
@@ -72,6 +77,7 @@ class Engine:
         self._prompts: dict[int, int] = {}
         # For each model that the process lacks: why its last reload failed, once that is known.
         self._missing: dict[str, asyncio.Future[str | None]] = {}
+        self._adapter_loads = Shared[Answer]()
         self._progress = EngineProgress(settings)
         self._writer: asyncio.StreamWriter | None = None
         self._supervisor: asyncio.Task[None] | None = None
@@ -122,19 +128,33 @@ class Engine:
 
     async def generate(self, job: Generate) -> AsyncGenerator[Step, None]:
         """Closing the generator cancels the job."""
-        await self._prepare(job)
-        with self._submitted(job) as inbox:
-            while True:
-                step = cast(Step, await _next(inbox))
-                yield step
-                if step.finish:
-                    return
+        for loads in itertools.count():
+            await self._prepare(job)
+            try:
+                with self._submitted(job) as inbox:
+                    while True:
+                        step = cast(Step, await _next(inbox))
+                        yield step
+                        if step.finish:
+                            return
+            except AdapterMissing as error:
+                await self._supply_adapter(job, loads, error)
+
+    async def load_adapter(self, model: str, adapter: Adapter | None) -> None:
+        """Raises `AdapterRefused`. A job loads its adapter by itself, so this is only a check."""
+        work = LoadAdapter(model, adapter)
+        await self._adapter_loads.get(work, lambda: self._ask(work))
 
     async def placeholder(self, size: ImageSize) -> str:
         return cast(str, await self._ask(size))
 
     async def score(self, job: ScoreTokens) -> Scores:
-        return cast(Scores, await self._ask(job))
+        loads = itertools.count()
+        while True:
+            try:
+                return cast(Scores, await self._ask(job))
+            except AdapterMissing as error:
+                await self._supply_adapter(job, next(loads), error)
 
     async def read(self, job: Read) -> NDArray[np.float32]:
         """One row for each position, or a single vector for the mean."""
@@ -192,15 +212,25 @@ class Engine:
         with self._submitted(work) as inbox:
             return await _next(inbox)
 
+    async def _supply_adapter(
+        self, job: Generate | ScoreTokens, loads: int, error: AdapterMissing
+    ) -> None:
+        # A relayed job has only the digest, and the process that it came from has the weights.
+        if not (job.adapter and job.adapter.weights) or loads == _ADAPTER_LOADS:
+            raise error
+        await self.load_adapter(job.model, job.adapter)
+
     async def _prepare(self, work: Work) -> None:
         await self.start()
-        attempt = self._missing.get(work.model) if isinstance(work, Job | ImageSize) else None
+        attempt = None if isinstance(work, ModelSpec | Preflight) else self._missing.get(work.model)
         if attempt and (failure := await asyncio.shield(attempt)):
             raise Unavailable(failure)
 
     @contextlib.contextmanager
     def _submitted(self, work: Work) -> Iterator[asyncio.Queue[Answer]]:
         number = next(self._ids)
+        if isinstance(work, Generate | ScoreTokens) and work.adapter:
+            work = replace(work, adapter=Adapter(work.adapter.digest))
         self._unsent[number] = frame(Submit(number, work))
         inbox = self._inboxes[number] = asyncio.Queue[Answer]()
         self._prompts[number] = _prompt_length(work)

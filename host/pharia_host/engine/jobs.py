@@ -1,11 +1,13 @@
 """What the engine is asked and what it answers. Free of torch, so the server can import it."""
 
+import hashlib
 import re
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
-from typing import Literal, TypeVar
+from typing import Literal, Self, TypeVar
 
 from ..caller import Caller
+from ..errors import Conflict, Overloaded
 
 AnyPath = TypeVar("AnyPath", bound=PurePath)
 
@@ -68,6 +70,36 @@ class PromptImage:
     height: int
 
 
+class AdapterRefused(Conflict):
+    """The model cannot take an adapter, or not this one."""
+
+    public = True
+
+
+class AdapterMissing(Overloaded):
+    """The engine does not hold a job's adapter. The client then sends it, and the job again."""
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter. `weights` is a safetensors file, which names the model that it is for."""
+
+    digest: str
+    weights: bytes = field(default=b"", repr=False, compare=False)
+
+    @classmethod
+    def of(cls, weights: bytes) -> Self:
+        return cls(hashlib.sha256(weights).hexdigest(), weights)
+
+
+@dataclass(frozen=True)
+class LoadAdapter:
+    """Without an adapter, it only asks whether the model could take one."""
+
+    model: str
+    adapter: Adapter | None
+
+
 @dataclass(frozen=True)
 class Sampling:
     temperature: float = 0.0
@@ -105,6 +137,7 @@ class Generate:
     begun: list[int] = field(default_factory=list)
     images: tuple[PromptImage, ...] = ()
     gather: int = 1
+    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True)
@@ -121,6 +154,7 @@ class ScoreTokens:
     candidates: list[int] = field(default_factory=list)
     caller: Caller = Caller()
     images: tuple[PromptImage, ...] = ()
+    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True)

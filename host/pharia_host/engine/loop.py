@@ -17,7 +17,7 @@ from ..errors import HostError, Unavailable
 from .cores import ThreadCount, usable_cores
 from .device import Device
 from .grammars import Matcher
-from .jobs import EngineStats, ImageSize, ModelSpec, Preflight, Step
+from .jobs import EngineStats, ImageSize, LoadAdapter, ModelSpec, Preflight, Step
 from .loader import ModelLoader
 from .model import LoadedModel, seeing_network
 from .tasks import Generating, Task
@@ -99,6 +99,9 @@ class Loop:
                 case Submit(work=ImageSize(name, width, height)):
                     seeing = seeing_network(self.model(name).network, name)
                     self._answers.append((number, seeing.placeholder(width, height).text))
+                case Submit(work=LoadAdapter(name, adapter)):
+                    self.model(name).load_adapter(name, adapter)
+                    self._answers.append((number, None))
                 case Submit(work=job) if isinstance(job, Job):
                     self._submit(number, job)
                 case CompiledGrammar(task, matcher) if self._compiling.pop(number, None):

@@ -12,9 +12,10 @@ from ..config.settings import EngineSettings
 from ..errors import InvalidRequest, Overloaded, Unavailable
 from .device import Device
 from .grammars import Grammars
-from .jobs import Generate, ModelInfo, ModelSpec, Read, ScoreTokens, Step
+from .jobs import Adapter, AdapterRefused, Generate, ModelInfo, ModelSpec, Read, ScoreTokens, Step
 from .masks import Masks
 from .networks.network import CacheDropped, Network, SeesImages
+from .networks.torch.lora import LoadedAdapters
 from .pages import PAGE
 from .runner import Answers, ModelRunner
 from .scheduler import Budget, Scheduler, SequenceImages, TokenChunk
@@ -59,6 +60,9 @@ class LoadedModel:
         self._device = device
         self.steps = 0
         self.runner = ModelRunner(network, Masks(settings.mask_time, device.batch_size, wake))
+        self._adapters = None
+        if spec.kind == "causal" and (lora := getattr(network, "lora", None)) and lora.projections:
+            self._adapters = LoadedAdapters(lora, spec.folder, settings.adapter_memory)
         self._stalled = False
         self._launched: _Launched | None = None
         # llama.cpp returns only when it has finished.
@@ -130,7 +134,27 @@ class LoadedModel:
         )
         if job.images:
             task.attach(_locate_images(self.network, job))
+        if job.adapter:
+            task.adapt(job.adapter.digest, self._adapters_of(name).get(job.adapter.digest))
         return task
+
+    @torch.inference_mode()
+    def load_adapter(self, name: str, adapter: Adapter | None) -> None:
+        adapters = self._adapters_of(name)
+        if adapter:
+            adapters.load(name, adapter, {task.adapter for task in self.tasks.values()})
+
+    def _adapters_of(self, name: str) -> LoadedAdapters:
+        if self._adapters is None:
+            cause = (
+                "it is a GGUF file. Serve the model from its safetensors"
+                if self.spec.gguf
+                else "it is quantised, or is computed one sequence at a time. Use another model"
+            )
+            raise AdapterRefused(
+                f"Model '{name}' cannot take an adapter: {cause}, or tune without that method."
+            )
+        return self._adapters
 
     def add(self, task: Task) -> None:
         # The cache may have shrunk for another model while the task's grammar was compiled.

@@ -59,6 +59,12 @@ class Sequence:
         self.paused = False
         self._keys = [hashlib.sha256(caller.namespace.encode(errors="surrogatepass")).digest()]
         self.images = SequenceImages()
+        self.adapter: object = None
+
+    def adapt(self, digest: str, adapter: object) -> None:
+        """An adapter changes all that is cached, so every key starts from its digest."""
+        self.adapter = adapter
+        self._keys = [hashlib.sha256(b"\xffadapter" + self._keys[0] + digest.encode()).digest()]
 
     def attach(self, images: SequenceImages) -> None:
         """All images of one size have the same tokens, so every key starts from their bytes."""

@@ -19,6 +19,7 @@ from .jobs import (
     EngineStats,
     Generate,
     ImageSize,
+    LoadAdapter,
     ModelInfo,
     ModelSpec,
     Preflight,
@@ -29,7 +30,7 @@ from .jobs import (
 )
 
 Job = Generate | ScoreTokens | Read
-Work = ModelSpec | Preflight | ImageSize | Job
+Work = ModelSpec | Preflight | ImageSize | LoadAdapter | Job
 Answer = ModelInfo | str | Step | Scores | NDArray[np.float32] | HostError | None
 
 LENGTH = struct.Struct("!Q")

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from pharia_skill.csi.wire.decisions import as_text
 
 from ..caller import Caller
 from ..engine.client import Engine
-from ..engine.jobs import ScoreTokens
+from ..engine.jobs import Adapter, ScoreTokens
 from ..errors import InvalidRequest, PromptTooLong, Unavailable
 from ..tasks import run_after_first, run_all
 from ..text.tokenizer import Tokenizer
@@ -110,7 +110,12 @@ class Likelihood:
 
 
 async def _score_answers(
-    engine: Engine, model: str, prompt: list[int], answers: list[list[int]], caller: Caller
+    engine: Engine,
+    model: str,
+    prompt: list[int],
+    answers: list[list[int]],
+    caller: Caller,
+    adapter: Adapter | None = None,
 ) -> list[list[float]]:
     """The logprobs of each answer's tokens. Answers that differ only in the last share a pass."""
     endings: dict[tuple[int, ...], list[int]] = defaultdict(list)
@@ -119,7 +124,7 @@ async def _score_answers(
     found: dict[tuple[int, ...], list[float]] = {}
 
     async def score(stem: tuple[int, ...], lasts: list[int]) -> None:
-        job = ScoreTokens(model, [*prompt, *stem], len(prompt), 0, lasts, caller)
+        job = ScoreTokens(model, [*prompt, *stem], len(prompt), 0, lasts, caller, adapter=adapter)
         scores = await engine.score(job)
         for last, logprob in zip(lasts, scores.candidates, strict=True):
             found[*stem, last] = [*(token.logprob for token in scores.tokens), logprob]
@@ -143,13 +148,17 @@ class Likelihoods:
 
     The options are not listed in the prompt, so their order cannot matter. A long or rare wording
     is unlikely whatever the state, so an option counts by how much the state raises its likelihood.
+    An adapter has learnt the wordings, so with one the likelihood itself counts.
     """
 
-    def __init__(self, engine: Engine, planner: Planner) -> None:
+    def __init__(self, engine: Engine, planner: Planner, adapter: Adapter | None = None) -> None:
+        self._adapter = adapter
         self.engine, self.planner, self.tokenizer = engine, planner, planner.tokenizer
         self.model, self.context_length = planner.window.model, planner.window.length
 
     async def rate_options(self, asked: QuestionRequest) -> OptionProbabilities:
+        if self._adapter:
+            return await self._rate_as_learnt(asked)
         options, prompt_tokens = await self.measure(asked)
         tokens = prompt_tokens + sum(len(option.usual) for option in options)
         return OptionProbabilities(softmax([option.gain for option in options]), tokens)
@@ -165,6 +174,30 @@ class Likelihoods:
             for tokens in (prompt, blank)
         )
         return list(map(Likelihood, given, usual)), len(prompt)
+
+    async def _rate_as_learnt(self, asked: QuestionRequest) -> OptionProbabilities:
+        prompt, answers = await asyncio.to_thread(self.shortest_answers, asked)
+        note_local(self.tokenizer, prompt)
+        scored = await _score_answers(
+            self.engine, self.model, prompt, answers, asked.caller, self._adapter
+        )
+        tokens = len(prompt) + sum(map(len, answers))
+        return OptionProbabilities(softmax([sum(logprobs) for logprobs in scored]), tokens)
+
+    def shortest_answers(self, asked: QuestionRequest) -> tuple[list[int], list[list[int]]]:
+        """The prompt, and each option up to the token that tells it from all others.
+
+        No answer then begins another, so their probabilities can be compared as they are."""
+        prompt, _, whole = self._tokenize(asked)
+        ended = [(*answer, self.planner.answer_end) for answer in whole]
+        answers, open_ = [list(answer) for answer in ended], set(range(len(ended)))
+        for size in range(1, max(map(len, ended)) + 1):
+            counts = Counter(ended[option][:size] for option in open_)
+            for option in [option for option in open_ if counts[ended[option][:size]] == 1]:
+                del answers[option][size:]
+                open_.remove(option)
+        asked.check_length(len(prompt) + max(map(len, answers)), self.context_length)
+        return prompt, answers
 
     def _tokenize(self, asked: QuestionRequest) -> tuple[list[int], list[int], list[list[int]]]:
         """The prompt with the state and without it, and what follows for each option."""

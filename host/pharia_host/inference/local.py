@@ -5,6 +5,7 @@ import math
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from typing import Self
 
 from pharia_skill.csi.decisions import Decision, DecisionRequest
 from pharia_skill.csi.inference import (
@@ -28,6 +29,7 @@ from ..constraints.compiler import Compiler
 from ..constraints.contract import Contract
 from ..engine.client import Engine
 from ..engine.jobs import (
+    Adapter,
     Generate,
     ImageSize,
     ModelInfo,
@@ -43,7 +45,7 @@ from ..workers.pool import Workers
 from .attempts import note_local
 from .decisions import Likelihoods, decide_each
 from .explanation import Explainer
-from .model import ChoicesKey, Model, top_logprobs
+from .model import ChoicesKey, Model, changed, top_logprobs
 from .plan import Plan, Planner
 from .steering import Steering, steering_for
 from .stream import Finish, Transcript, as_completion, distribution
@@ -73,6 +75,14 @@ class ChatModel(Model):
         self._completions = Shared[tuple[Plan, CompletionAppend | None]]()
         self._explainer = Explainer(engine, spec.name, info.context_length, self.tokenizer, limits)
         self._likelihoods = Likelihoods(engine, planner)
+        self._adapter: Adapter | None = None
+
+    def with_adapter(self, name: str, adapter: Adapter) -> Self:
+        likelihoods = Likelihoods(self._engine, self.planner, adapter)
+        return changed(self, _adapter=adapter, _likelihoods=likelihoods)
+
+    async def check_adapter(self, name: str, adapter: Adapter | None) -> None:
+        await self._engine.load_adapter(self._spec.name, adapter)
 
     async def chat_stream(
         self, request: ChatRequest, caller: Caller, *, live: bool = True
@@ -189,6 +199,7 @@ class ChatModel(Model):
             images=plan.images,
             # A stop string is looked for here, and the engine would write on past it.
             gather=1 if live or params.stop else _GATHERED_TOKENS,
+            adapter=self._adapter,
         )
 
     async def _generate(

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 from pharia_skill.csi.decisions import Decision, DecisionRequest
 from pharia_skill.csi.inference import (
@@ -22,6 +22,7 @@ from pharia_skill.csi.inference import (
 from pharia_skill.csi.inference.types import Reranking, RerankRequest
 
 from ..caller import Caller
+from ..engine.jobs import Adapter, AdapterRefused
 from ..errors import InvalidRequest
 from .encoder_input import TextKind
 
@@ -69,6 +70,20 @@ class Model:
 
     async def decide(self, request: DecisionRequest, caller: Caller) -> Decision:
         raise self._cannot(request.model, "decide")
+
+    def with_adapter(self, name: str, adapter: Adapter) -> Self:
+        """The same model, whose chats and decisions go through the adapter."""
+        raise self._takes_no_adapter(name)
+
+    async def check_adapter(self, name: str, adapter: Adapter | None) -> None:
+        raise self._takes_no_adapter(name)
+
+    def _takes_no_adapter(self, name: str) -> AdapterRefused:
+        return AdapterRefused(
+            f"Model '{name}' cannot take an adapter: only a language model that this host "
+            "computes itself can, and no remote one. Serve such a model under that name, or tune "
+            "without that method."
+        )
 
     def _cannot(self, name: str, action: str) -> InvalidRequest:
         return InvalidRequest(f"Model '{name}' cannot {action}. It is {self.purpose}.")

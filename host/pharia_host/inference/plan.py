@@ -179,6 +179,11 @@ class Planner:
         opener = prompt.lead + self.format.reply_open + self.format.answer_open
         return self.window.encode(prompt.text + opener)
 
+    @property
+    def answer_end(self) -> int:
+        """A token that ends an answer, and is no part of one."""
+        return min(self._ids(self.format.stop_markers[:1]) or self._stop_tokens)
+
     def grammar_after_reasoning(self, contract: Contract) -> str:
         """A grammar that closes the reasoning at once, and goes on to the answer."""
         return self._grammar(contract, Thinking.NO, self.format.thinking.end)

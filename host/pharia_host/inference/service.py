@@ -42,7 +42,7 @@ from ..config.models import (
 from ..config.settings import Settings
 from ..constraints.compiler import Compiler
 from ..engine.client import Engine
-from ..engine.jobs import EngineStats
+from ..engine.jobs import Adapter, EngineStats
 from ..errors import InvalidRequest, NotFound
 from ..files.pictures import Images
 from ..tasks import Shared, in_background, run_all
@@ -153,11 +153,18 @@ class Inference:
         return self._resolve(model).source
 
     async def chat_stream(
-        self, request: ChatRequest, caller: Caller, *, live: bool = True
+        self,
+        request: ChatRequest,
+        caller: Caller,
+        *,
+        live: bool = True,
+        adapter: Adapter | None = None,
     ) -> AsyncGenerator[ChatEvent, None]:
         await self._check(validation.check_chat, request)
         request = self._with_alias_sampling(request)
         model = await self._model(request.model)
+        if adapter:
+            model = model.with_adapter(request.model, adapter)
         if any(message.images for message in request.messages):
             model.require_vision(request.model)
             remote = isinstance(model, RemoteModel)
@@ -206,9 +213,18 @@ class Inference:
         validation.check_reranking(request)
         return await (await self._model(request.model)).rerank(request, caller)
 
-    async def decide(self, request: DecisionRequest, caller: Caller) -> Decision:
+    async def decide(
+        self, request: DecisionRequest, caller: Caller, *, adapter: Adapter | None = None
+    ) -> Decision:
         validation.check_decision(request, self._settings.limits)
-        return await (await self._model(request.model)).decide(request, caller)
+        model = await self._model(request.model)
+        if adapter:
+            model = model.with_adapter(request.model, adapter)
+        return await model.decide(request, caller)
+
+    async def check_adapter(self, model: str, adapter: Adapter | None = None) -> None:
+        """Raises `AdapterRefused` unless the model takes this adapter, or with `None`, any."""
+        await (await self._model(model)).check_adapter(model, adapter)
 
     async def tokenizer(self, model: str) -> Tokenizer:
         """Without truncation or padding. It is shared, so leave it as it is."""

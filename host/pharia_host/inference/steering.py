@@ -160,7 +160,14 @@ class Steering:
             return [(token, None) for token in ids]
         before = job.prompt + [token for token, _ in self._tokens[earlier:]]
         score = ScoreTokens(
-            job.model, before + ids, len(before), job.logprobs, [], job.caller, job.images
+            job.model,
+            before + ids,
+            len(before),
+            job.logprobs,
+            [],
+            job.caller,
+            job.images,
+            job.adapter,
         )
         return list(zip(ids, (await self._engine.score(score)).tokens, strict=True))
 

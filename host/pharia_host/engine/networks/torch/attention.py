@@ -14,6 +14,7 @@ from torch import Tensor
 from ...pages import PAGE
 from ...scheduler import S, TokenChunk
 from ..network import Outputs
+from .lora import Lora
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ class Decoder(Protocol):
     name: str
     layers: list[AttentionLayer]
     sources: list[int]
+    lora: Lora
 
     def __call__(
         self, tokens: Tensor, positions: Tensor, rows: Tensor | None, attention: Attention

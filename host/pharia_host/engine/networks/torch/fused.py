@@ -14,6 +14,7 @@ from ...jobs import ModelSpec
 from ..network import Config, Outputs
 from .attention import Attention, AttentionLayer
 from .layout import Layout, read_layout
+from .lora import Lora, Projection
 from .operators import KernelSelection
 from .paged import PagedNetwork
 from .weights import Linear, StoredRows, Weights, linear
@@ -74,6 +75,7 @@ class FusedDecoder:
         shape = layout.heads, layout.kv_heads, layout.width
         self.layers = [AttentionLayer(*shape, times.attention, w) for w in layout.windows]
         self.sources = list(range(len(self.layers)))
+        self.lora = Lora(device)
 
         weights = Weights(spec.folder)
         # First, because the head is the largest matrix and needs the most room to be packed.
@@ -155,13 +157,18 @@ class FusedDecoder:
             """Puts the two halves of each head side by side, to rotate them as complex numbers."""
             return tensor.view(-1, 2, width // 2, *tensor.shape[1:]).transpose(1, 2).flatten(0, 2)
 
+        def reorder(name: str, matrix: Tensor) -> Tensor:
+            return paired(matrix) if name.endswith((_Q, _K)) else matrix
+
         def joined(inputs: int, outputs: dict[str, int]) -> Linear:
             def stack(kind: str, *shape: int) -> Tensor:
                 parts = {n: take(f"{n}.{kind}", size, *shape) for n, size in outputs.items()}
-                return torch.cat([paired(t) if n in (_Q, _K) else t for n, t in parts.items()])
+                return torch.cat([reorder(n, t) for n, t in parts.items()])
 
             biased = f"layers.{index}.{next(iter(outputs))}.bias" in weights.unread
-            return linear(stack("weight", inputs), stack("bias") if biased else None, self._device)
+            plain = linear(stack("weight", inputs), stack("bias") if biased else None, self._device)
+            named = {f"model.layers.{index}.{name}": size for name, size in outputs.items()}
+            return self.lora.wrap(plain, Projection(inputs, named, reorder))
 
         qk_norm = None
         if layout.qk_norm:

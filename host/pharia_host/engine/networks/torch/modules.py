@@ -21,6 +21,7 @@ from ...scheduler import Budget, S, Sequence, TokenChunk
 from ..network import Network, Outputs, Pretrained
 from .attention import AttentionLayer
 from .hybrid import HybridNetwork, Mixers, states_in
+from .lora import Lora
 from .paged import PROBE_TEXTS, PagedNetwork, interleaved, probe_texts, same
 from .weights import pack_linears
 
@@ -125,6 +126,8 @@ class ModuleDecoder:
         self, model: Pretrained, info: ModelInfo, device: Device, recurrent: Container[int]
     ) -> None:
         self._call = ModelCall(model)
+        self.lora = Lora(device)
+        self.lora.watch(model)
         self.layers: list[AttentionLayer] = []
         self.sources: list[int] = []
         self._numbers: dict[int, int] = {}

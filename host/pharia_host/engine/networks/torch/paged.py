@@ -41,6 +41,7 @@ class PagedNetwork:
     ) -> None:
         self.info = info
         self.kernels = kernels or KernelSelection(device)
+        self.lora = decoder.lora
         self._decoder = decoder
         self._device = device
         self._cache: list[Tensor] = []
@@ -104,6 +105,10 @@ class PagedNetwork:
             twins, pages = upload(list(zip(*pairs, strict=True)), self._device.place)
             for layer in self._cache:
                 layer[pages] = layer[twins]
+        if any(chunk.sequence.adapter for chunk in chunks):
+            # A graph was recorded without adapters, and would replay without them.
+            with self.lora.applied(chunks):
+                return self._eager(chunks)
         if self._graphs and (shape := self._graphs.shape(chunks)):
             try:
                 return self._graphs.forward(chunks, shape)

@@ -70,6 +70,7 @@ class VisionNetwork:
     ) -> None:
         self._network, self._model, self._native = network, model, native
         self._processor, self._device = processor, device
+        self.lora = network.lora if isinstance(network, PagedNetwork) else None
         self._call = ModelCall(model)
         self.image_token: int = model.config.image_token_id
         self.info = replace(network.info, image_marker=processor.marker)
@@ -127,7 +128,8 @@ class VisionNetwork:
         paged = attention_of(self._model)
         self._model.set_attn_implementation(self._native)
         try:
-            with self._with_images(chunk.sequence, chunk.end):
+            whole = replace(chunk, start=0)
+            with self._with_images(chunk.sequence, chunk.end), network.lora.applied([whole]):
                 hidden, _, _ = self._call(tokens, None, use_cache=True, **{argument: cache})
         finally:
             self._model.set_attn_implementation(paged)
