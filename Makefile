@@ -12,7 +12,7 @@ demo: .venv/host.installed
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# Needs docker-registry, oras, PostgreSQL with pgvector, llama-server, ollama, chromium,
+# Needs docker-registry, oras, cosign, PostgreSQL with pgvector, llama-server, ollama, chromium,
 # openapi-python-client, ip and unshare on PATH. .ci/run shows where they come from. The first run
 # compiles llama.cpp, for some minutes.
 test-services: .venv/dev.installed .venv/gguf.installed

@@ -64,6 +64,18 @@ class Scorecard(BaseModel, frozen=True):
     holds_cases: bool = False
     """Whether the tuning holds the text of cases."""
 
+    def lines(self) -> list[str]:
+        more = f" and {self.model_labelled:,} model-labelled ones" * bool(self.model_labelled)
+        lines = [f"From {self.cases:,} cases{more}" + ", whose text it holds" * self.holds_cases]
+        lines += [f"{call.name}: {call.method}" for call in self.calls]
+        figures = {
+            "Right before": self.before,
+            "Right after": self.after,
+            f"Sure, for a target of {self.target or 0:.1%}": self.sure,
+            "Right when sure": self.right_when_sure,
+        }
+        return lines + [f"{label}: {figure}" for label, figure in figures.items() if figure]
+
 
 def read_folder(folder: Path) -> TuningFiles:
     """Raises `BadTuning` or `OSError`. Files of other kinds, such as `.DS_Store`, are left out."""

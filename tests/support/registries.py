@@ -53,6 +53,20 @@ def only_loopback():
     return [*isolate, "sh", "-c", inside, "sh"]
 
 
+def key_pair(folder, name, password=None, curve=ec.SECP256R1):
+    """Writes NAME.key and NAME.pub as OpenSSL would."""
+    key, pem = ec.generate_private_key(curve()), serialization.Encoding.PEM
+    lock = password and serialization.BestAvailableEncryption(password.encode())
+    (folder / f"{name}.key").write_bytes(
+        key.private_bytes(
+            pem, serialization.PrivateFormat.PKCS8, lock or serialization.NoEncryption()
+        )
+    )
+    (folder / f"{name}.pub").write_bytes(
+        key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo)
+    )
+
+
 def certificate(folder):
     """The files of a self-signed certificate for 127.0.0.1, and of its key."""
     key = ec.generate_private_key(ec.SECP256R1())
@@ -138,6 +152,7 @@ class Contents:
 
     blobs: dict = field(default_factory=dict)
     manifests: dict = field(default_factory=dict)
+    lists_referrers: bool = False
 
     def add(self, repository, tag, component, media_type="application/wasm"):
         """Store a skill as another client would. Returns its manifest's digest."""
@@ -154,11 +169,21 @@ class Contents:
         self.manifests[repository, tag] = self.manifests[repository, sha256(manifest)] = manifest
         return sha256(manifest)
 
+    def _referrers(self, digest):
+        listed = [
+            {"mediaType": parsed["mediaType"], "digest": sha256(content), "size": len(content)}
+            for content in set(self.manifests.values())
+            if (parsed := json.loads(content)).get("subject", {}).get("digest") == digest
+        ]
+        return 200, {}, json.dumps({"schemaVersion": 2, "manifests": listed}).encode()
+
     def __call__(self, request):
-        found = re.fullmatch(r"/v2/(.+)/(blobs|manifests)/(.+)", request.path)
+        found = re.fullmatch(r"/v2/(.+)/(blobs|manifests|referrers)/(.+)", request.path)
         if not found:
             return 200, {}, b"{}"
         repository, kind, name = found.groups()
+        if kind == "referrers":
+            return self._referrers(name) if self.lists_referrers else (404, {}, b"")
         if request.method == "POST":
             return 202, {"Location": f"{request.path}1?state=a%2Fb"}, b""
         if request.method == "PUT" and kind == "blobs":

@@ -93,6 +93,8 @@ class TeamFile:
         except ValidationError as error:
             raise ValueError(" ".join(text for _, text in problems(error, NamespaceFile))) from None
         settings = self._settings
+        if settings.trusted_keys and any(entry.type == "chat" for entry in file.skills):
+            raise ValueError("it lists a chat skill, which none of the `trusted-keys` can sign")
         allowed = {*settings.allowed_mcp_servers, *(server.url for server in settings.mcp_servers)}
         for url in file.mcp_servers:
             if url not in allowed:

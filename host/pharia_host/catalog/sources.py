@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from pharia_skill import disk
-from pharia_skill.registry import RegistryError
+from pharia_skill.registry import RegistryError, signatures
 from pharia_skill.registry.artifact import LAYER, Descriptor, Manifest
 from pharia_skill.registry.client import Registry
 from pharia_skill.registry.credentials import Credentials
@@ -203,6 +203,8 @@ class PulledVersion:
     published: str | None
     reference: Reference = field(compare=False)
     source: "RegistrySource" = field(compare=False)
+    proof: Record = field(compare=False, default_factory=dict)
+    """The manifest and its signature, with which a start checks it again without the registry."""
     draft = False
     durable = True
 
@@ -234,7 +236,8 @@ class RegistrySource:
         self._store = store
         self._network = network
         self._limits = limits
-        self._manifests: dict[str, Manifest] = {}
+        self._resolved: dict[str, tuple[Manifest, Record]] = {}
+        self._keys = [signatures.public_key(pem.encode()) for pem in settings.trusted_keys or []]
         self._pulls = asyncio.Semaphore(_PULLS_AT_ONCE)
         user, password = settings.registry_user, settings.registry_password
         credentials = Credentials(user, password.get_secret_value()) if user and password else None
@@ -245,12 +248,14 @@ class RegistrySource:
         with _as_unavailable():
             name, tag, digest = entry.name, entry.tag, entry.digest
             reference = Reference.join(*self._prefix, name, tag=tag, digest=digest)
-            known = self._manifests.get(name)
+            known, proof = self._resolved.get(name, (None, {}))
             manifest = await self._network.run(self._registry.resolve(reference, known))
-        self._manifests[name] = manifest
-        return PulledVersion(
-            manifest.layer.digest, manifest.layer.size, manifest.digest, reference, self
-        )
+            # An unsigned version is not remembered, since its signature may yet come.
+            if self._keys and manifest is not known:
+                proof = await self._proof(reference, manifest)
+        self._resolved[name] = manifest, proof
+        layer = manifest.layer
+        return PulledVersion(layer.digest, layer.size, manifest.digest, reference, self, proof)
 
     async def fetch(self, version: PulledVersion) -> Path:
         if version.size > self._limits.component_size:
@@ -273,7 +278,7 @@ class RegistrySource:
             "digest": reference.digest or "",
             "manifest": version.published or "",
         }
-        self._store.write(self._key(reference.name), record)
+        self._store.write(self._key(reference.name), record | version.proof)
 
     def last_good(self, name: str) -> Version | None:
         record = self._store.read(self._key(name)) or {}
@@ -287,14 +292,37 @@ class RegistrySource:
             return None
         # Older records lack it. Until the registry answers, the file's digest stands in.
         published = record.get("manifest") or pin
+        if self._keys and not self._proves(record, layer):
+            log.warning("The stored copy of %s is not signed by a trusted key.", reference)
+            return None
         return PulledVersion(layer.digest, layer.size, published, reference, self)
 
     def forget(self, name: str) -> None:
-        self._manifests.pop(name, None)
+        self._resolved.pop(name, None)
         self._store.forget(self._key(name))
 
     async def close(self) -> None:
         await self._network.run(self._registry.aclose())
+
+    async def _proof(self, reference: Reference, manifest: Manifest) -> Record:
+        bundle = await self._network.run(self._registry.signature(reference, manifest, self._keys))
+        if bundle is None:
+            raise RegistryError(
+                f"{reference} ({manifest.digest[:19]}) is signed by none of the keys in "
+                f"`namespaces.{self._namespace}.trusted-keys`. Sign it with "
+                "`pharia-skill publish --key`, or with cosign 3."
+            )
+        return {"signed": manifest.content.hex(), "signature": bundle.hex()}
+
+    def _proves(self, record: Record, layer: Descriptor) -> bool:
+        try:
+            manifest = Manifest.parse(bytes.fromhex(record["signed"]))
+            bundle = bytes.fromhex(record["signature"])
+        except (KeyError, ValueError):
+            return False
+        if manifest.digest != record.get("manifest") or manifest.layer.digest != layer.digest:
+            return False
+        return signatures.is_signed(bundle, manifest.digest, self._keys)
 
     def _key(self, name: str) -> str:
         return " ".join(("skill", self._namespace, *self._prefix, name))

@@ -141,7 +141,7 @@ def _layer(origin: str, given: Table, base: Path) -> _SettingsLayer:
 
 
 def _anchor_texts(table: Table, base: Path) -> None:
-    """Anchor the two kinds of text that are only sometimes a path."""
+    """Anchor the kinds of text that are only sometimes a path."""
     for model in _entries(table, "models").values():
         key = "tokenizer" if "url" in model else "source"
         if isinstance(text := model.get(key), str) and text:
@@ -152,6 +152,11 @@ def _anchor_texts(table: Table, base: Path) -> None:
         url = namespace.get("config-url")
         if isinstance(url, str) and url.startswith("file://") and not url.startswith("file:///"):
             namespace["config-url"] = (base / url.removeprefix("file://")).as_uri()
+        if isinstance(keys := namespace.get("trusted-keys"), list):
+            namespace["trusted-keys"] = [
+                key if "-----" in str(key) else str(base / Path(str(key)).expanduser())
+                for key in keys
+            ]
 
 
 def _entries(table: Table, key: str) -> dict[str, Table]:

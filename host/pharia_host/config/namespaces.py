@@ -19,6 +19,7 @@ from pydantic import (
 
 from pharia_skill.registry import RegistryError
 from pharia_skill.registry.reference import Reference
+from pharia_skill.registry.signatures import BadKey, public_key
 
 from .credentials import variables_in, without_secrets
 from .section import Duration, Section
@@ -160,6 +161,19 @@ Digest = Annotated[
 ]
 
 
+def _public_key(given: str) -> str:
+    """A file is read here, so that a reload notices another key under the same name."""
+    is_text = "-----" in given
+    try:
+        pem = given.encode() if is_text else Path(given).read_bytes()
+        public_key(pem)
+    except OSError as error:
+        raise ValueError(f"cannot read {given}: {error.strerror}") from None
+    except BadKey as error:
+        raise ValueError(str(error) if is_text else f"{given} is of no use: {error}") from None
+    return pem.decode(errors="replace")
+
+
 class SkillEntry(Section):
     """An item of `skills`: a component in the namespace's registry, or a code-free chat skill."""
 
@@ -230,6 +244,10 @@ class NamespaceSettings(Section):
     registry_user: str | None = None
     registry_password: SecretStr | None = None
     registry_plain_http: bool = False
+    trusted_keys: list[Annotated[str, AfterValidator(_public_key)]] | None = Field(
+        None, min_length=1
+    )
+    """Public keys in PEM, or their files. One of them must have signed a component."""
 
     mcp_servers: list[McpServer] = []
     allowed_mcp_servers: list[str] = []
@@ -287,6 +305,8 @@ class NamespaceSettings(Section):
             raise ValueError(f"{registries[0]} needs `skills` or `config-url` to name the skills")
         if not registries and any(skill.type != "chat" for skill in self.skills or []):
             raise ValueError("`skills` needs `registry` or `path` to find the components")
+        if self.trusted_keys and self.registry is None:
+            raise ValueError("`trusted-keys` needs `registry`, which is where signatures are kept")
         if len(self._given("registry_user", "registry_password")) == 1:
             raise ValueError("give both `registry-user` and `registry-password`, or neither")
         return self

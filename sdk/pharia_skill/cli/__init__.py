@@ -4,7 +4,7 @@ import click
 
 from .build import build
 from .new import new
-from .registry import inspect, publish, pull, tag
+from .registry import diff, inspect, publish, pull, tag
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -19,3 +19,4 @@ main.add_command(publish)
 main.add_command(tag)
 main.add_command(pull)
 main.add_command(inspect)
+main.add_command(diff)

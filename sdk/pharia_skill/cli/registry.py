@@ -1,8 +1,9 @@
-"""`pharia-skill publish`, `tag`, `pull` and `inspect`, and their way to a registry."""
+"""`pharia-skill publish`, `tag`, `pull`, `inspect` and `diff`, and their way to a registry."""
 
 import json
+import sys
 import tempfile
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,19 +14,14 @@ import click
 from .. import environment
 from ..csi import CsiError
 from ..registry import RegistryError
-from ..registry.artifact import (
-    Artifact,
-    ComponentInterface,
-    NotASkill,
-    described_component,
-    digest_of,
-    read_component,
-)
+from ..registry.artifact import LAYER, Artifact, Descriptor, NotASkill, SkillFacts, digest_of
+from ..registry.compatibility import breaks
 from ..registry.reference import Reference
 from .progress import progress_bar
 
 if TYPE_CHECKING:
-    from ..registry.client import Progress, Registry
+    from ..registry.client import Progress, Registry, Tagged
+    from ..registry.signatures import PrivateKey
 
 Command = TypeVar("Command", bound=Callable[..., None])
 Result = TypeVar("Result")
@@ -154,8 +150,13 @@ def _transfer(label: str, total: int) -> Iterator["Progress"]:
 @click.argument("file")
 @click.option("-n", "--name", help="The skill's name.  [default: the file's stem]")
 @click.option("-t", "--tag", default="latest", show_default=True, help="The version's label.")
+@click.option(
+    "--key",
+    type=click.Path(path_type=Path),
+    help="Sign with this private key.  [its password: COSIGN_PASSWORD]",
+)
 @_connection_options
-def publish(file: str, name: str | None, tag: str, **flags: Any) -> None:
+def publish(file: str, name: str | None, tag: str, key: Path | None, **flags: Any) -> None:
     """Push a component to an OCI registry.
 
     It becomes REGISTRY/REPOSITORY/NAME:TAG. The variables may also stand in a .env file.
@@ -169,15 +170,33 @@ def publish(file: str, name: str | None, tag: str, **flags: Any) -> None:
     with _reported():
         parts = (connection.registry, connection.repository, name or path.stem)
         reference = Reference.join(*parts, tag=tag)
+    signer = _private_key(key, connection.variables) if key else None
+    if (scorecard := artifact.facts.scorecard) and scorecard.holds_cases:
+        _warn("The tuning holds the text of cases. Whoever can pull the skill can read them.")
     with _transfer(f"Uploading {path.name}", len(artifact.layer)) as progress:
-        tagged = connection.run(reference, lambda to: to.push(reference, artifact, progress))
-    click.echo(f"Published {reference}")
-    _show_tagged(reference, tagged)
-    click.echo(f"Target: {_TARGETS[artifact.component.target]}")
+        tagged = connection.run(
+            reference, lambda to: to.push(reference, artifact, progress, signer)
+        )
+    click.echo(f"Published {reference}" + f", signed with {key}" * bool(key))
+    _show_tagged(connection, reference, tagged)
+    click.echo(f"Target: {_TARGETS[artifact.facts.component.target]}")
 
 
-if TYPE_CHECKING:
-    from ..registry.client import Registry, Tagged
+def _private_key(file: Path, variables: Mapping[str, str]) -> "PrivateKey":
+    from ..registry import signatures
+
+    def password() -> str:
+        if (given := variables.get("COSIGN_PASSWORD")) is not None:
+            return given
+        if not sys.stdin.isatty():
+            raise click.ClickException(f"{file} has a password. Set COSIGN_PASSWORD.")
+        return str(click.prompt("Password", "", hide_input=True, show_default=False, err=True))
+
+    try:
+        with _reading(file):
+            return signatures.private_key(file.read_bytes(), password)
+    except signatures.BadKey as error:
+        raise click.ClickException(f"Cannot sign with {file}: {error}.") from None
 
 
 @click.command()
@@ -199,19 +218,34 @@ def tag(reference: str, tag: str, **flags: Any) -> None:
 
     tagged = connection.run(source, point)
     click.echo(f"Tagged {source} as {target}")
-    _show_tagged(target, tagged)
+    _show_tagged(connection, target, tagged)
 
 
-def _show_tagged(reference: Reference, tagged: "Tagged") -> None:
+def _show_tagged(connection: _RegistryAccess, reference: Reference, tagged: "Tagged") -> None:
     click.echo(f"Digest: {tagged.digest}")
     if tagged.before not in (None, tagged.digest):
         click.echo(f"Moved the tag '{reference.tag}' from {tagged.before}")
         before = replace(reference, digest=tagged.before)
         click.echo(f"To roll back: pharia-skill tag {before} {reference.tag}")
+        after = replace(reference, digest=tagged.digest)
+        for sentence in connection.run(reference, lambda at: _breaks(at, before, after)):
+            _warn(sentence)
 
 
-if TYPE_CHECKING:
-    from ..registry.client import Registry
+async def _breaks(registry: "Registry", *versions: Reference) -> list[str]:
+    """The tag has moved by now, so nothing here may fail the command."""
+    try:
+        old, new = [await registry.facts(each, await registry.resolve(each)) for each in versions]
+    except RegistryError as error:
+        return [f"The versions were not compared. {error}"]
+    found = breaks(old, new) if old and new else []
+    if not (old and old.metadata and new and new.metadata):
+        found.append("The schemas were not compared, since a version does not state them.")
+    return found
+
+
+def _warn(text: str) -> None:
+    click.echo(f"Warning: {text}", err=True)
 
 
 @click.command()
@@ -251,66 +285,97 @@ def pull(reference: str, output: Path, **flags: Any) -> None:
     click.echo(f"Digest: {digest}")
 
 
-if TYPE_CHECKING:
-    from ..registry.client import Registry
+@click.command()
+@click.argument("skill", metavar="FILE_OR_REFERENCE")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with the imports and schemas.")
+@_connection_options
+def inspect(skill: str, as_json: bool, **flags: Any) -> None:
+    """Show a component's kind, target, size, digest and scorecard."""
+    found = _look_up(skill, flags)
+    component, scorecard = found.facts.component, found.facts.scorecard
+    rows = found.origin | {
+        "kind": component.kind,
+        "target": component.target,
+        "size": found.layer.size,
+        "component": found.layer.digest,
+        "exports": component.exports,
+        "imports": component.imports,
+    }
+    if as_json:
+        stated = found.facts.model_dump(mode="json", exclude={"component"})
+        click.echo(json.dumps(rows | {k: v for k, v in stated.items() if v}, indent=2))
+        return
+    imports = [name for name in component.imports if not name.startswith("wasi:")]
+    if wasi := len(component.imports) - len(imports):
+        imports.append(f"{wasi} WASI interfaces")
+    rows |= {"size": f"{found.layer.size / 1e6:.1f} MB", "imports": imports}
+    _show_table(rows | {"tuning": scorecard.lines() if scorecard else []})
 
 
 @click.command()
-@click.argument("skill", metavar="FILE_OR_REFERENCE")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every import.")
+@click.argument("old")
+@click.argument("new")
 @_connection_options
-def inspect(skill: str, as_json: bool, **flags: Any) -> None:
-    """Show a component's kind, target, size and digest."""
+def diff(old: str, new: str, **flags: Any) -> None:
+    """Compare two versions' schemas and scorecards. Fail if callers would break or the score fell.
+
+    Each is a component's file, or NAME:TAG or another reference to a published one.
+    """
+    before, after = (_look_up(skill, flags).facts for skill in (old, new))
+    for label, facts in (("old", before), ("new", after)):
+        _show_table({label: [f"{facts.scorecard.after} right"] if facts.scorecard else []})
+    for sentence in (found := breaks(before, after)):
+        click.echo(sentence)
+    for name, facts in ((old, before), (new, after)):
+        if facts.metadata is None:
+            raise click.ClickException(
+                f"{name} does not state its schemas, so they were not compared. "
+                "Build it with this version of pharia-skill."
+            )
+    if found:
+        raise click.ClickException(f"{new} cannot simply take the place of {old}.")
+    same = "The schemas are the same. " * (before.metadata == after.metadata)
+    click.echo(f"{same}No caller would break, and no score fell.")
+
+
+@dataclass(frozen=True)
+class _Found:
+    origin: dict[str, Any]
+    layer: Descriptor
+    facts: SkillFacts
+
+
+def _look_up(skill: str, flags: Mapping[str, Any]) -> _Found:
     path = _component_path(skill)
     if path.is_file() or skill.endswith((".wasm", ".py")) or skill.startswith((".", "/")):
         with _reading(path):
             content = path.read_bytes()
-            component = read_component(content)
-        facts = {"file": str(path)} | _facts(component, len(content), digest_of(content))
-    else:
-        connection = _RegistryAccess.from_flags(flags)
-        reference = connection.reference(skill)
-        try:
-            facts = connection.run(reference, lambda registry: _published(registry, reference))
-        except NotASkill as error:
-            raise click.ClickException(f"{reference} is no skill: {error}.") from None
-    click.echo(json.dumps(facts, indent=2) if as_json else _table(facts))
+            facts = SkillFacts.of_component(content)
+        return _Found({"file": str(path)}, Descriptor.of(LAYER, content), facts)
+    connection = _RegistryAccess.from_flags(flags)
+    reference = connection.reference(skill)
+    try:
+        return connection.run(reference, lambda registry: _published(registry, reference))
+    except NotASkill as error:
+        raise click.ClickException(f"{reference} is no skill: {error}.") from None
 
 
-async def _published(registry: "Registry", reference: Reference) -> dict[str, Any]:
+async def _published(registry: "Registry", reference: Reference) -> _Found:
     manifest = await registry.resolve(reference)
     layer = manifest.layer
-    component = described_component(await registry.config(reference, manifest))
-    if component is None:
+    facts = await registry.facts(reference, manifest)
+    if facts is None:
         with (
             tempfile.TemporaryDirectory() as folder,
             _transfer(f"Downloading {reference.name}", layer.size) as progress,
         ):
             path = Path(folder, "skill.wasm")
             await registry.pull(reference, layer, path, progress)
-            component = read_component(path.read_bytes())  # noqa: ASYNC240
-    origin = {"reference": str(reference), "digest": manifest.digest}
-    return origin | _facts(component, layer.size, layer.digest)
+            facts = SkillFacts.of_component(path.read_bytes())  # noqa: ASYNC240
+    return _Found({"reference": str(reference), "digest": manifest.digest}, layer, facts)
 
 
-def _facts(component: ComponentInterface, size: int, digest: str) -> dict[str, Any]:
-    return {
-        "kind": component.kind,
-        "target": component.target,
-        "size": size,
-        "component": digest,
-        "exports": component.exports,
-        "imports": component.imports,
-    }
-
-
-def _table(facts: dict[str, Any]) -> str:
-    imports = [name for name in facts["imports"] if not name.startswith("wasi:")]
-    if wasi := len(facts["imports"]) - len(imports):
-        imports.append(f"{wasi} WASI interfaces")
-    rows = facts | {"size": f"{facts['size'] / 1e6:.1f} MB", "imports": imports}
-    lines = []
+def _show_table(rows: Mapping[str, str | Sequence[str]]) -> None:
     for key, value in rows.items():
         for number, item in enumerate([value] if isinstance(value, str) else value):
-            lines.append(f"{'' if number else key.title() + ':':<11}{item}")
-    return "\n".join(lines)
+            click.echo(f"{'' if number else key.title() + ':':<11}{item}")

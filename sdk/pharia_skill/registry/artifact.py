@@ -8,11 +8,11 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
-from .. import wasm
+from .. import tuning, wasm
 from .reference import DIGEST
 
 _IMPORTS, _EXPORTS = 10, 11
@@ -125,8 +125,12 @@ class Descriptor(BaseModel, frozen=True):
     def of(cls, media_type: str, content: bytes) -> Self:
         return cls(mediaType=media_type, digest=digest_of(content), size=len(content))
 
+    @property
+    def fields(self) -> dict[str, Any]:
+        return self.model_dump(by_alias=True)
 
-class _ManifestFields(BaseModel):
+
+class ManifestFields(BaseModel):
     media_type: str = Field(MANIFEST, alias="mediaType")
     config: Descriptor
     layers: list[Descriptor]
@@ -143,7 +147,7 @@ class Manifest:
     @classmethod
     def parse(cls, content: bytes) -> Self:
         try:
-            listing = _ManifestFields.model_validate_json(content)
+            listing = ManifestFields.model_validate_json(content)
         except ValidationError:
             raise NotASkill("its manifest is not that of a single artifact") from None
         layers = [layer for layer in listing.layers if layer.media_type.endswith("wasm")]
@@ -155,23 +159,49 @@ class Manifest:
         return cls(digest_of(content), listing.config, layer, listing.media_type, content)
 
 
-class _Config(BaseModel):
+class Metadata(BaseModel, frozen=True):
+    description: str | None = None
+    input_schema: dict[str, Any]
+    output_schema: dict[str, Any] | None = None
+
+
+class SkillFacts(BaseModel, frozen=True):
+    """What is known of a skill without running it. Its config blob repeats this, so that a
+    published one need not be downloaded."""
+
     component: ComponentInterface
+    metadata: Metadata | None = None
+    """A component from another builder, or from an earlier one, does not state it."""
+    scorecard: tuning.Scorecard | None = None
 
+    @classmethod
+    def of_component(cls, content: bytes) -> Self:
+        """Raises `NotASkill`."""
+        component = read_component(content)
+        try:
+            stated = wasm.custom_sections(content, METADATA_SECTION).get("")
+            metadata = Metadata.model_validate_json(stated) if stated else None
+            scorecard = tuning.scorecard_of(tuning.embedded(content))
+        except (ValidationError, wasm.Malformed):
+            raise NotASkill("it is damaged") from None
+        except tuning.BadTuning as error:
+            raise NotASkill(f"its tuning cannot be used, as {error}") from None
+        return cls(component=component, metadata=metadata, scorecard=scorecard)
 
-def described_component(config: bytes) -> ComponentInterface | None:
-    """The names that a config blob lists. Tools that know nothing of Wasm list none."""
-    try:
-        return _Config.model_validate_json(config).component
-    except ValidationError:
-        return None
+    @classmethod
+    def of_config(cls, config: bytes) -> Self | None:
+        """Tools that know nothing of Wasm write a config without them."""
+        try:
+            return cls.model_validate_json(config)
+        except ValidationError:
+            return None
 
 
 @dataclass(frozen=True)
 class Artifact:
     """The three documents of a published skill."""
 
-    component: ComponentInterface
+    facts: SkillFacts
     layer: bytes
     config: bytes
     manifest: bytes
@@ -180,24 +210,27 @@ class Artifact:
     def from_file(cls, path: Path) -> Self:
         """Raises `NotASkill` or `OSError`."""
         layer = path.read_bytes()
-        component = read_component(layer)
+        facts = SkillFacts.of_component(layer)
+        component = facts.component
+        stated = facts.model_dump(mode="json", exclude={"component"})
         descriptor = Descriptor.of(LAYER, layer)
-        config = _compact(
+        config = compact(
             created=_CREATED,
             author=None,
             architecture="wasm",
             os="wasip2",
             layerDigests=[descriptor.digest],
             component={"exports": component.exports, "imports": component.imports, "target": None},
+            **{key: value for key, value in stated.items() if value},
         )
-        manifest = _compact(
+        manifest = compact(
             schemaVersion=2,
             mediaType=MANIFEST,
-            config=Descriptor.of(CONFIG, config).model_dump(by_alias=True),
-            layers=[descriptor.model_dump(by_alias=True)],
+            config=Descriptor.of(CONFIG, config).fields,
+            layers=[descriptor.fields],
         )
-        return cls(component, layer, config, manifest)
+        return cls(facts, layer, config, manifest)
 
 
-def _compact(**fields: object) -> bytes:
+def compact(**fields: object) -> bytes:
     return json.dumps(fields, separators=(",", ":")).encode()

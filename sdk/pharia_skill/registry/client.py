@@ -2,16 +2,27 @@
 
 import hashlib
 import io
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import httpx2
+from pydantic import BaseModel, ValidationError
 
 from ..disk import atomic_write
-from . import RegistryError
-from .artifact import MANIFEST, Artifact, Descriptor, Manifest, NotASkill, digest_of
+from . import RegistryError, signatures
+from .artifact import (
+    MANIFEST,
+    Artifact,
+    Descriptor,
+    Manifest,
+    ManifestFields,
+    NotASkill,
+    SkillFacts,
+    compact,
+    digest_of,
+)
 from .credentials import Credentials
 from .reference import Reference
 from .session import RegistrySession, Request, read_document
@@ -19,12 +30,14 @@ from .session import RegistrySession, Request, read_document
 Progress = Callable[[int], None]
 """Told how many of the component's bytes have been moved so far."""
 
+_INDEX = "application/vnd.oci.image.index.v1+json"
+_EMPTY = b"{}"
 # Other kinds are asked for too, so that they are refused by name rather than reported missing.
 _ACCEPT = {
     "Accept": ", ".join(
         [
             MANIFEST,
-            "application/vnd.oci.image.index.v1+json",
+            _INDEX,
             "application/vnd.docker.distribution.manifest.v2+json",
             "application/vnd.docker.distribution.manifest.list.v2+json",
         ]
@@ -32,6 +45,8 @@ _ACCEPT = {
 }
 _PIECE = 1 << 18
 _MAX_CONFIG = 4 << 20
+_MAX_BUNDLE = 64 << 10
+_MAX_REFERRERS = 100
 _DOWNLOAD_SECONDS = 30
 # A registry hashes and moves a blob before it answers.
 _UPLOAD_SECONDS = 120
@@ -47,6 +62,10 @@ class Tagged:
 
     digest: str
     before: str | None
+
+
+class _Index(BaseModel):
+    manifests: list[dict[str, Any]] | None = None
 
 
 class Registry:
@@ -85,12 +104,32 @@ class Registry:
         except NotASkill as error:
             raise RegistryError(f"{reference} is no skill: {error}.") from None
 
-    async def config(self, reference: Reference, manifest: Manifest) -> bytes:
+    async def facts(self, reference: Reference, manifest: Manifest) -> SkillFacts | None:
+        """What the skill's config says of it, if anything."""
         if manifest.config.size > _MAX_CONFIG:
             raise RegistryError(f"The config of {reference} has more than 4 MiB.")
-        content = io.BytesIO()
-        await self._download(reference, manifest.config, content, _unwatched)
-        return content.getvalue()
+        return SkillFacts.of_config(await self._blob(reference, manifest.config))
+
+    async def signature(
+        self, reference: Reference, manifest: Manifest, keys: Sequence[signatures.PublicKey]
+    ) -> bytes | None:
+        """A bundle which shows that one of the keys signed the manifest, if there is one."""
+        listed = await self._listed(reference, _referrers_url(reference, manifest))
+        if listed is None:
+            listed = await self._listed(reference, _manifest_url(_index_tag(reference, manifest)))
+        # The newest stand last.
+        for entry in (listed or [])[::-1][:_MAX_REFERRERS]:
+            try:
+                referrer = replace(reference, digest=Descriptor.model_validate(entry).digest)
+                content = await self._document(reference, _manifest_url(referrer))
+                [layer] = ManifestFields.model_validate_json(content or b"").layers
+            except ValueError:
+                continue
+            if layer.media_type == signatures.BUNDLE and layer.size <= _MAX_BUNDLE:
+                bundle = await self._blob(reference, layer)
+                if signatures.is_signed(bundle, manifest.digest, keys):
+                    return bundle
+        return None
 
     async def pull(
         self, reference: Reference, layer: Descriptor, path: Path, progress: Progress = _unwatched
@@ -103,12 +142,21 @@ class Registry:
             raise RegistryError(f"Cannot write {path}: {error.strerror}.") from None
 
     async def push(
-        self, reference: Reference, artifact: Artifact, progress: Progress = _unwatched
+        self,
+        reference: Reference,
+        artifact: Artifact,
+        progress: Progress = _unwatched,
+        key: signatures.PrivateKey | None = None,
     ) -> Tagged:
-        """The tag moves only once all that it names is there."""
+        """The tag moves only once all that it names is there, and is signed if there is a key."""
         await self._upload(reference, artifact.layer, progress)
         await self._upload(reference, artifact.config, _unwatched)
-        return await self.tag(reference, Manifest.parse(artifact.manifest))
+        manifest = Manifest.parse(artifact.manifest)
+        if key is not None:
+            await self.tag(replace(reference, digest=manifest.digest), manifest)
+            if not await self.signature(reference, manifest, [key.public_key()]):
+                await self._attach(reference, manifest, signatures.sign(key, manifest.digest))
+        return await self.tag(reference, manifest)
 
     async def tag(self, reference: Reference, manifest: Manifest) -> Tagged:
         """Point a tag at a manifest whose blobs are in its repository."""
@@ -117,10 +165,63 @@ class Registry:
             before = digest_of(await read_document(response)) if response.is_success else None
         # A registry with immutable tags refuses even the manifest that it has.
         if before != manifest.digest:
-            headers = {"Content-Type": manifest.media_type}
-            put = Request("PUT", url, headers, manifest.content, _UPLOAD_SECONDS)
-            await self._store(reference, put, manifest.digest)
+            await self._put_manifest(reference, manifest.media_type, manifest.content)
         return Tagged(manifest.digest, before)
+
+    async def _attach(self, reference: Reference, manifest: Manifest, bundle: bytes) -> None:
+        """Store a signature as an artifact that refers to the manifest."""
+        for blob in (_EMPTY, bundle):
+            await self._upload(reference, blob, _unwatched)
+        labels = {
+            "artifactType": signatures.BUNDLE,
+            "annotations": {
+                "dev.sigstore.bundle.content": "dsse-envelope",
+                "dev.sigstore.bundle.predicateType": signatures.PREDICATE,
+            },
+        }
+        referrer = compact(
+            schemaVersion=2,
+            mediaType=MANIFEST,
+            config=Descriptor.of("application/vnd.oci.empty.v1+json", _EMPTY).fields,
+            layers=[Descriptor.of(signatures.BUNDLE, bundle).fields],
+            subject=Descriptor.of(manifest.media_type, manifest.content).fields,
+            **labels,
+        )
+        await self._put_manifest(replace(reference, digest=digest_of(referrer)), MANIFEST, referrer)
+        if await self._listed(reference, _referrers_url(reference, manifest)) is None:
+            # A registry that lists no referrers leaves that to its clients, under an agreed tag.
+            tag = _index_tag(reference, manifest)
+            listed = await self._listed(reference, _manifest_url(tag)) or []
+            listed.append(Descriptor.of(MANIFEST, referrer).fields | labels)
+            index = compact(schemaVersion=2, mediaType=_INDEX, manifests=listed)
+            await self._put_manifest(tag, _INDEX, index)
+
+    async def _listed(self, reference: Reference, url: str) -> list[dict[str, Any]] | None:
+        """The entries of an index, or `None` if there is none."""
+        if (content := await self._document(reference, url)) is None:
+            return None
+        try:
+            return _Index.model_validate_json(content).manifests or []
+        except ValidationError:
+            raise RegistryError(f"The list of the signatures of {reference} is damaged.") from None
+
+    async def _document(self, reference: Reference, url: str) -> bytes | None:
+        async with self._session.open(Request("GET", url, _ACCEPT), _scope(reference)) as response:
+            # The answers of registries that do not know the route for referrers.
+            if response.status_code in (400, 404, 405, 406):
+                return None
+            await self._expect_success(response, f"asked for the signatures of {reference}")
+            return await read_document(response)
+
+    async def _put_manifest(self, reference: Reference, media_type: str, content: bytes) -> None:
+        headers = {"Content-Type": media_type}
+        put = Request("PUT", _manifest_url(reference), headers, content, _UPLOAD_SECONDS)
+        await self._store(reference, put, digest_of(content))
+
+    async def _blob(self, reference: Reference, blob: Descriptor) -> bytes:
+        content = io.BytesIO()
+        await self._download(reference, blob, content, _unwatched)
+        return content.getvalue()
 
     async def _download(
         self, reference: Reference, blob: Descriptor, sink: BinaryIO, progress: Progress
@@ -174,6 +275,14 @@ class Registry:
 
 def _manifest_url(reference: Reference) -> str:
     return f"/v2/{reference.repository}/manifests/{reference.digest or reference.tag}"
+
+
+def _referrers_url(reference: Reference, manifest: Manifest) -> str:
+    return f"/v2/{reference.repository}/referrers/{manifest.digest}"
+
+
+def _index_tag(reference: Reference, manifest: Manifest) -> Reference:
+    return replace(reference, tag=manifest.digest.replace(":", "-"), digest=None)
 
 
 def _blob_url(reference: Reference, digest: str) -> str:
