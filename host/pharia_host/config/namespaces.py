@@ -245,7 +245,7 @@ class NamespaceSettings(Section):
     registry_password: SecretStr | None = None
     registry_plain_http: bool = False
     trusted_keys: list[Annotated[str, AfterValidator(_public_key)]] | None = Field(
-        None, min_length=1
+        default=None, min_length=1
     )
     """Public keys in PEM, or their files. One of them must have signed a component."""
 

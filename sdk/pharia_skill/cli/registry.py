@@ -293,7 +293,7 @@ def inspect(skill: str, as_json: bool, **flags: Any) -> None:
     """Show a component's kind, target, size, digest and scorecard."""
     found = _look_up(skill, flags)
     component, scorecard = found.facts.component, found.facts.scorecard
-    rows = found.origin | {
+    rows: dict[str, Any] = found.origin | {
         "kind": component.kind,
         "target": component.target,
         "size": found.layer.size,
