@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 from typing import Literal, Self, TypeVar
 
 from ..caller import Caller
+from ..config.settings import EngineSettings
 from ..errors import Conflict, Overloaded
 
 AnyPath = TypeVar("AnyPath", bound=PurePath)
@@ -202,6 +203,33 @@ class EngineStats:
     generated_tokens: int = 0
     steps: int = 0
     restarts: int = 0
+
+
+@dataclass(frozen=True)
+class Example:
+    """`chosen` are the places in `reply` that a model has to learn. A grammar forces the others."""
+
+    prompt: list[int]
+    reply: list[int]
+    chosen: list[int]
+
+
+@dataclass(frozen=True)
+class Training:
+    """For the trainer's process, which keeps its checkpoint and its result in `folder`."""
+
+    spec: ModelSpec
+    settings: EngineSettings
+    examples: list[Example]
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int
+    steps: int
+    loss: float
+    seconds_left: float
 
 
 def gguf_parts(file: AnyPath) -> list[AnyPath]:

@@ -67,27 +67,27 @@ class ChatModel(Model):
         workers: Workers | None = None,
     ) -> None:
         """Reads files, and so blocks. `format` overrides the one that the template speaks."""
-        self._engine, self._spec, self.info = engine, spec, info
+        self._engine, self.spec, self.info = engine, spec, info
         self._compiler = Compiler(limits, workers)
         self.planner = planner = Planner(spec, info, limits, format)
         self.tokenizer, self.format = planner.tokenizer, planner.format
         self._chats = Shared[Plan]()
         self._completions = Shared[tuple[Plan, CompletionAppend | None]]()
         self._explainer = Explainer(engine, spec.name, info.context_length, self.tokenizer, limits)
-        self._likelihoods = Likelihoods(engine, planner)
+        self.likelihoods = Likelihoods(engine, planner)
         self._adapter: Adapter | None = None
 
     def with_adapter(self, name: str, adapter: Adapter) -> Self:
         likelihoods = Likelihoods(self._engine, self.planner, adapter)
-        return changed(self, _adapter=adapter, _likelihoods=likelihoods)
+        return changed(self, _adapter=adapter, likelihoods=likelihoods)
 
     async def check_adapter(self, name: str, adapter: Adapter | None) -> None:
-        await self._engine.load_adapter(self._spec.name, adapter)
+        await self._engine.load_adapter(self.spec.name, adapter)
 
     async def chat_stream(
         self, request: ChatRequest, caller: Caller, *, live: bool = True
     ) -> AsyncGenerator[ChatEvent, None]:
-        plan = await self._chats.get(ChoicesKey(request), lambda: self._plan_chat(request, caller))
+        plan = await self._chats.get(ChoicesKey(request), lambda: self.plan_chat(request, caller))
         return self._reply(plan, request, caller, live)
 
     async def completion_stream(
@@ -102,13 +102,13 @@ class ChatModel(Model):
         return await self._explainer.explain(request, caller)
 
     async def decide(self, request: DecisionRequest, caller: Caller) -> Decision:
-        return await decide_each(request, caller, self._likelihoods.rate_options)
+        return await decide_each(request, caller, self.likelihoods.rate_options)
 
     def require_vision(self, name: str) -> None:
         if self.info.image_marker is None:
             cause = self.info.image_refusal or (
                 "a GGUF file is served for text only"
-                if self._spec.gguf
+                if self.spec.gguf
                 else "it is a model for text only"
             )
             raise InvalidRequest(
@@ -116,7 +116,7 @@ class ChatModel(Model):
                 "HuggingFaceTB/SmolVLM-256M-Instruct, or give it a file's text from csi.read."
             )
 
-    async def _plan_chat(self, request: ChatRequest, caller: Caller) -> Plan:
+    async def plan_chat(self, request: ChatRequest, caller: Caller) -> Plan:
         contract = Contract()
         if request.params.response_format or request.params.tools:
             sources = sources_of(request.messages, request.params)
@@ -126,7 +126,7 @@ class ChatModel(Model):
 
     async def _image_texts(self, messages: Sequence[Message]) -> list[str]:
         """The placeholders that the model's processor writes for each image."""
-        name, length, pictures = self._spec.name, self.info.context_length, pictures_of(messages)
+        name, length, pictures = self.spec.name, self.info.context_length, pictures_of(messages)
         texts: list[str] = []
         tokens = 0
         for picture in pictures:
@@ -153,7 +153,7 @@ class ChatModel(Model):
             return plan, CompletionAppend(request.prompt)
         scored = [TokenLogprobs(math.nan, [])]
         if len(plan.prompt) > 1:
-            job = ScoreTokens(self._spec.name, plan.prompt, 1, top, caller=caller)
+            job = ScoreTokens(self.spec.name, plan.prompt, 1, top, caller=caller)
             scored += (await self._engine.score(job)).tokens
         pairs = zip(plan.prompt, scored, strict=True)
         rows = await asyncio.to_thread(lambda: [distribution(self.tokenizer, *p) for p in pairs])
@@ -188,7 +188,7 @@ class ChatModel(Model):
             seed=params.seed,
         )
         return Generate(
-            self._spec.name,
+            self.spec.name,
             plan.prompt,
             plan.max_tokens,
             plan.stop_tokens,

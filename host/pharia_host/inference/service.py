@@ -8,7 +8,7 @@ import dataclasses
 import shlex
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tokenizers import Tokenizer
 
@@ -39,7 +39,7 @@ from ..config.models import (
     RemoteServer,
     embedding_alias,
 )
-from ..config.settings import Settings
+from ..config.settings import EngineSettings, Settings
 from ..constraints.compiler import Compiler
 from ..engine.client import Engine
 from ..engine.jobs import Adapter, EngineStats
@@ -52,6 +52,7 @@ from . import validation
 from .embedding import PROBES, fingerprint_of
 from .encoder_input import TextKind
 from .loading import SAMPLING_KEYS, LocalModels
+from .local import ChatModel
 from .model import ChoicesKey, Model, changed
 from .remote.connection import Connection
 from .remote.model import RemoteModel
@@ -145,6 +146,10 @@ class Inference:
         """Where the engine runs, once it has a model."""
         return self._local.device
 
+    @property
+    def engine_settings(self) -> EngineSettings:
+        return self._settings.engine
+
     def models(self) -> list[ModelCard]:
         return [ModelCard(name, self.source(name)) for name in sorted(self._aliases)]
 
@@ -225,6 +230,10 @@ class Inference:
     async def check_adapter(self, model: str, adapter: Adapter | None = None) -> None:
         """Raises `AdapterRefused` unless the model takes this adapter, or with `None`, any."""
         await (await self._model(model)).check_adapter(model, adapter)
+
+    async def trainable(self, model: str) -> ChatModel:
+        await self.check_adapter(model)
+        return cast(ChatModel, await self._model(model))
 
     async def tokenizer(self, model: str) -> Tokenizer:
         """Without truncation or padding. It is shared, so leave it as it is."""

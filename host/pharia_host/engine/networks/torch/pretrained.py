@@ -21,7 +21,7 @@ UNSTATED_CONTEXT = 8192
 
 
 def load_pretrained(spec: ModelSpec, config: Config, device: Device) -> Network:
-    model, architecture = _model(spec, config, device), config["model_type"]
+    model, architecture = load_modules(spec, config, device), config["model_type"]
     info = device.info(_context_length(model), model.config.get_text_config().vocab_size)
     if spec.kind == "encoder":
         padding = getattr(model.config, "pad_token_id", None) or 0
@@ -43,7 +43,7 @@ def _hidden_states(model: Pretrained, tokens: torch.Tensor, present: torch.Tenso
     return hidden
 
 
-def _model(spec: ModelSpec, config: Config, device: Device) -> Pretrained:
+def load_modules(spec: ModelSpec, config: Config, device: Device) -> Pretrained:
     library, architecture = quiet_transformers(), config["model_type"]
     loader = model_class(spec, architecture)
     if spec.kind == "causal" and reads_images(architecture) and has_processor(spec.folder):
