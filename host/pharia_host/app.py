@@ -19,7 +19,7 @@ from starlette.requests import ClientDisconnect
 from pharia_skill.csi import CsiError
 
 from .admission import Capacity
-from .api import csi, documents, openai, pages, scoring, skills
+from .api import csi, documents, jobs, openai, pages, scoring, skills
 from .api.metrics import serve_metrics
 from .api.middleware import Paced, Reported, SameMachineOnly, Transfers
 from .api.state import ADMITTED, AskSupervisor, Host, allowed
@@ -37,6 +37,7 @@ from .documents.service import Documents
 from .engine.client import Engine
 from .errors import HostError
 from .inference.service import Inference
+from .jobs.service import Jobs
 from .outbound import Outbound, check_services
 from .sandbox.drafts import Drafts
 from .sandbox.loader import Sandbox
@@ -190,7 +191,11 @@ async def open_host(settings: Settings, core: Core | None = None) -> AsyncIterat
         started = asyncio.create_task(_start(services, catalog))
         stack.push_async_callback(asyncio.wait, [started])
         stack.callback(started.cancel)
-        host: Host = Host(settings, services, catalog, runner, started, core.supervisor)
+        parts = catalog, runner, services.workers, services.capacity, metrics
+        queue = Jobs(settings, lambda: host.settings, *parts, one_machine=core.one_machine)
+        stack.push_async_callback(queue.close)
+        host: Host = Host(settings, services, catalog, runner, queue, started, core.supervisor)
+        queue.executor.start(started)
         metrics.watch(
             "kernel_skill_cache_items", "Skills in memory.", lambda: len(catalog.cached())
         )
@@ -238,6 +243,7 @@ def create_app(settings: Settings, core: Core | None = None) -> FastAPI:
     for router, dependencies in (
         (skills.router, [allowed("skills")]),
         (skills.mcp_router, [allowed("skills")]),
+        (jobs.router, [allowed("skills")]),
         (skills.tools_router, [allowed("tools")]),
         (csi.router, [ADMITTED]),  # Each operation says what must be allowed.
         (openai.router, [allowed("models"), ADMITTED]),
@@ -254,7 +260,7 @@ def create_app(settings: Settings, core: Core | None = None) -> FastAPI:
             allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=[ACTED, ERROR_KIND, SKILL_DIGEST],
+            expose_headers=[ACTED, ERROR_KIND, SKILL_DIGEST, jobs.REPLAYED, "Location"],
         )
     if settings.loopback:
         app.add_middleware(SameMachineOnly, settings)

@@ -29,6 +29,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 _NOT_SUMMED: dict[str, Callable[[Iterable[float]], float]] = {
     "kernel_skill_cache_items": max,
+    "pharia_jobs_queued": max,
+    "pharia_jobs_running": max,
+    "pharia_jobs_stored_bytes": max,
+    "pharia_jobs_longest_wait_seconds": max,
     "process_start_time_seconds": min,
 }
 
@@ -112,6 +116,7 @@ class Metrics:
         self._fetch_seconds = self._histogram("kernel_skill_fetch", "skill fetches", run[:2])
         self._csi = self._counter("kernel_csi_requests", "CSI requests.", ["function"])
         self._tokens = self._counter("pharia_tokens", "Tokens by model.", ["model", "kind"])
+        self._jobs = self._counter("pharia_jobs_ended", "Finished jobs.", ["namespace", "status"])
 
     def request(self, method: str, path: str, status: int, seconds: float) -> None:
         self._requests.labels(method, path, status).inc()
@@ -123,6 +128,9 @@ class Metrics:
 
     def skill_fetch(self, namespace: str, name: str, seconds: float) -> None:
         self._fetch_seconds.labels(namespace, name).observe(seconds)
+
+    def job_ended(self, namespace: str, status: str) -> None:
+        self._jobs.labels(namespace, status).inc()
 
     def csi_request(self, function: str) -> None:
         self._csi.labels(function).inc()

@@ -113,6 +113,8 @@ TABLE = [
     *(row(f"GET {path}", ANYONE, file="style.css") for path in OPEN),
     # A list answers whoever may use its kind, and shows them only what is theirs.
     row("GET /v1/skills", UNLIMITED | {"skills"}),
+    row("GET /v1/jobs", UNLIMITED | {"skills"}),
+    *(row(f"{verb} /v1/jobs/{{id}}", UNLIMITED | {"skills"}, id="x") for verb in ("GET", "DELETE")),
     row("GET /cached_skills", UNLIMITED | {"skills"}),
     row("POST /mcp", UNLIMITED | {"skills"}, {"jsonrpc": "2.0", "id": 1, "method": "ping"}),
     row("GET /v1/models", UNLIMITED | {"models"}),

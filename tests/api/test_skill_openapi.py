@@ -86,7 +86,8 @@ def test_a_class_that_writes_more_than_it_reads_has_two_schemas():
     assert not accepts(operation["responses"]["200"], given)
     assert accepts(operation["responses"]["200"], Home(**given).model_dump())
     shared = document["components"]["schemas"]
-    assert shared.keys() == {"Cat", "Dog", "Home", "Cat-Output", "Home-Output"}
+    own = {name for name in shared if not name.startswith("SkillJob")}
+    assert own == {"Cat", "Dog", "Home", "Cat-Output", "Home-Output"}
     fields = shared["Home-Output"]["properties"]
     assert fields["pet"]["discriminator"]["mapping"]["cat"] == "#/components/schemas/Cat-Output"
     assert fields["data"]["examples"] == [{"$ref": "#/$defs/Cat"}]

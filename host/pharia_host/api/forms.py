@@ -2,7 +2,9 @@
 
 import asyncio
 import codecs
+import hashlib
 import io
+import json
 import sys
 from collections.abc import AsyncGenerator
 from contextlib import suppress
@@ -19,7 +21,14 @@ from pharia_skill.csi.wire import Json, dumps
 from ..caller import Caller
 from ..calls.access import Access
 from ..calls.call import Call
-from ..calls.held import InputWithFiles, inlined, new_reference, with_files_apart
+from ..calls.held import (
+    COPIES,
+    InputWithFiles,
+    inlined,
+    new_reference,
+    with_files_apart,
+    with_files_hashed,
+)
 from ..calls.inputs import with_parts
 from ..calls.skill import SkillAborted, SkillMisbehaved, SkillRaised, Target
 from ..config.limits import MIB, Limits
@@ -32,8 +41,6 @@ from .transport import json_body, parse_body, require_json
 _MULTIPART = "multipart/form-data"
 _WHOLE = "input"
 _SLICE = 1 << 16
-# About how often JSON is copied on its way into a skill. A file comes back out in CSI requests.
-_COPIES = 8
 
 
 @dataclass(frozen=True)
@@ -144,12 +151,33 @@ async def as_input(request: Request, body: Body, host: Host, call: Call, target:
     return await asyncio.to_thread(inlined, body)
 
 
+def fingerprint(body: Body, skill: str) -> str:
+    """It ignores a form's boundary, and the spaces and the order of members in a small JSON."""
+    if isinstance(body, _FormWithFiles):
+
+        def content(part: File) -> tuple[str, str]:
+            data = body.files[part.data] if isinstance(part, _HeldPart) else part.data
+            return part.name, hashlib.sha256(data).hexdigest()
+
+        parts = sorted(body.form.parts, key=lambda part: part[0])
+        text = json.dumps(parts, default=content).encode()
+    elif is_quick(text := with_files_hashed(body)):
+        # Numbers stay text, or two that round to one float would be the same.
+        value = json.loads(text, parse_int=_numeral, parse_float=_numeral)
+        text = json.dumps(value, sort_keys=True).encode()
+    return hashlib.sha256(f"{skill}\0".encode() + text).hexdigest()
+
+
+def _numeral(text: str) -> list[float | str]:
+    return [0, text]  # No other value has a number in it.
+
+
 async def take_file_memory(request: Request, host: Host, caller: Caller, size: int) -> None:
     """Wait for room for the copies of an input of `size` bytes. It is kept until the reply ends."""
     if size >= MIB:
         memory = host.services.capacity.queue("file_memory")
-        await memory.take(caller, _COPIES * size)
-        request.state.at_end.callback(memory.give_back, caller, _COPIES * size)
+        await memory.take(caller, COPIES * size)
+        request.state.at_end.callback(memory.give_back, caller, COPIES * size)
 
 
 async def _read_form(request: Request, host: Host, access: Access) -> _FormWithFiles:

@@ -17,8 +17,10 @@ from ..calls.skill import SkillDescription, SkillKind, Target
 from ..config.limits import Limits
 from ..csi.dependencies import version
 from ..errors import TooLarge
+from ..jobs.job import Job, Key
 from ..json_text import has_more_values
-from .forms import Body, as_input, json_or_form_body, read_input, take_file_memory
+from . import jobs
+from .forms import Body, as_input, fingerprint, json_or_form_body, read_input, take_file_memory
 from .skill_openapi import openapi_document
 from .state import AccessDep, CallDep, Host, HostDep
 from .transport import (
@@ -65,7 +67,37 @@ class _SkillRequest:
         target = await self.target(kind)
         return target, await as_input(self.request, body, self.host, self.call, target)
 
+    async def run_stored(self, key: str | None, *, awaited: bool) -> Response:
+        """A plain call with a key is a job too, for which the request waits."""
+        body = await read_input(self.request, self.host, self.access)
+
+        async def answer() -> Response:
+            job, replayed = await self._job(body, key, awaited)
+            self.request.state.skill_digest = job.digest
+            if awaited:
+                job = await self.host.jobs.finished(job)
+                self.call.acts.begun = bool(job.acted)
+            response = await (jobs.as_plain_call if awaited else jobs.accepted)(self.host, job)
+            if replayed:
+                response.headers[jobs.REPLAYED] = "true"
+            return response
+
+        return await until_hang_up(self.request.receive, answer())
+
+    async def _job(self, body: Body, text: str | None, awaited: bool) -> tuple[Job, bool]:
+        """The request's job, and whether an earlier request made it."""
+        key, skill = None, f"{self.namespace}/{self.name}"
+        if text is not None:
+            key = Key(text, await asyncio.to_thread(fingerprint, body, skill))
+            # Before the skill is looked for, which may have changed or gone since.
+            if earlier := await self.host.jobs.earlier(self.access, key):
+                return earlier, True
+        target, input = await self.prepare(body, "function")
+        submit = self.host.jobs.submit
+        return await submit(self.access, self.call, target, input, key, awaited=awaited)
+
     async def stream(self, kind: SkillKind | None, shown: set[str], tracebacks: bool) -> Response:
+        jobs.refuse_for_stream(self.request.headers)
         body = await self.body()
         try:
             target, input = await until_hang_up(self.request.receive, self.prepare(body, kind))
@@ -97,7 +129,14 @@ async def list_skills(
 
 @router.post(f"{_SKILL}/run", openapi_extra=json_or_form_body())
 async def run_skill(asked: _Asked) -> Response:
-    """Run a function skill: its input in, its output out. Errors are plain text."""
+    """Run a function skill: its input in, its output out. Errors are plain text.
+
+    With `Prefer: respond-async`, the call is stored as a job, and the answer is 202. With an
+    `Idempotency-Key`, a repeated request gets the first one's answer.
+    """
+    headers = asked.request.headers
+    if (as_job := jobs.prefers_job(headers)) or jobs.KEY in headers:
+        return await asked.run_stored(jobs.key_of(headers), awaited=not as_job)
     body = await asked.body()
 
     async def run() -> Response:

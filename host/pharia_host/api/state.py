@@ -9,7 +9,7 @@ from fastapi import Depends, Request, params
 from starlette.datastructures import Headers
 
 from ..calls.access import Access, authenticate
-from ..calls.call import MAY_ACT, Acts, Call, WouldAct
+from ..calls.call import MAY_ACT, Acts, Call, refuse_act
 from ..calls.runner import Runner
 from ..calls.skill import SkillKind, Target
 from ..catalog.catalog import Catalog
@@ -17,6 +17,7 @@ from ..config.settings import Settings, Use
 from ..csi.host import HostCsi
 from ..csi.operations import Services
 from ..errors import Forbidden, InvalidRequest, Overloaded
+from ..jobs.service import Jobs
 
 ENDPOINTS: dict[SkillKind, str] = {"function": "run", "message_stream": "message-stream"}
 
@@ -35,6 +36,7 @@ class Host:
     services: Services
     catalog: Catalog
     runner: Runner
+    jobs: Jobs
     started: asyncio.Task[None]
     supervisor: AskSupervisor | None = None
     """It answers for the host as a whole, if this process is one of several."""
@@ -112,12 +114,8 @@ async def _call(request: Request, access: AccessDep) -> Call:
     if may_act not in ("true", "false"):
         raise InvalidRequest(f"The header {MAY_ACT} is `true` or `false`.")
     if may_act == "false":
-        call.acts.listeners.append(_refuse_act)
+        call.acts.listeners.append(refuse_act)
     return call
-
-
-async def _refuse_act(call: Call, operation: str, request: object) -> None:
-    raise WouldAct(f"The call was ended before it acted ({operation}), since {MAY_ACT} is false.")
 
 
 CallDep = Annotated[Call, Depends(_call)]

@@ -192,3 +192,8 @@ class Call:
                 raise
             log.exception("A call failed after it had acted")
             raise self.acts.failure(HostError("The host failed. Its log has the cause.")) from None
+
+
+async def refuse_act(call: Call, operation: str, request: object) -> None:
+    """The listener of a request that may not act."""
+    raise WouldAct(f"The call was ended before it acted ({operation}), since {MAY_ACT} is false.")

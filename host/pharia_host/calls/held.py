@@ -5,6 +5,7 @@ on, to be read, drawn or shown to a model, so never has its bytes.
 """
 
 import binascii
+import hashlib
 import re
 import secrets
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,9 @@ from pharia_skill.csi.wire import Json, WireError, encode
 
 from ..config.limits import MIB, Limits
 from ..errors import TooLarge
+
+COPIES = 8
+"""About how often JSON is copied on its way into a skill. A file comes back out in CSI requests."""
 
 _REFERENCE = re.compile(rf"({HELD}[0-9a-f]{{32}})".encode())
 # A shorter file stays as base64, which costs less than asking the skill for its metadata.
@@ -63,6 +67,17 @@ def inlined(input: bytes) -> bytes:
             piece = binascii.b2a_base64(input.files[reference], newline=False)
         pieces.append(piece)
     return b"".join(pieces)
+
+
+def with_files_hashed(input: bytes) -> bytes:
+    """The same for equal inputs, which random references are not."""
+    files = input.files if isinstance(input, InputWithFiles) else {}
+
+    def hashed(found: re.Match[bytes]) -> bytes:
+        data = files.get(found[0].decode())
+        return found[0] if data is None else hashlib.sha256(data).hexdigest().encode()
+
+    return _REFERENCE.sub(hashed, input)
 
 
 def with_files_apart(text: bytes) -> bytes:

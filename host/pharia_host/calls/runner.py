@@ -23,6 +23,7 @@ from pharia_skill.csi import Csi
 from pharia_skill.csi.numerals import loads
 from pharia_skill.csi.skills import SkillRequest, SkillResult
 from pharia_skill.csi.wire import dumps
+from pharia_skill.guest.handlers import NoHost
 
 from ..admission import Capacity
 from ..caller import Caller
@@ -52,6 +53,8 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 FindSkill = Callable[[str, str], Awaitable[Skill]]
 """From a namespace and a name to the version that is served."""
+
+_TRIAL_SECONDS = 3
 
 
 class CallCsi(Csi, Protocol):
@@ -106,6 +109,23 @@ class Runner:
         call = call or Call()
         with call.answering():
             return await self._execute(target, target.skill.metadata, call)
+
+    async def check_input(self, target: Target, input: bytes, call: Call) -> None:
+        """Raises what `run` would for an input that the skill refuses.
+
+        Only the skill can tell, so it is started for a moment, with no CSI to act through.
+        """
+
+        def trial(context: Context) -> None:
+            brief = dataclasses.replace(context.call, deadline=time.monotonic() + _TRIAL_SECONDS)
+            try:
+                target.skill.run(input, Context(brief, NoHost(), context.write, lambda _: None))
+            except HostError as error:
+                if isinstance(error, SkillRaised) and error.kind == "input":
+                    raise
+
+        with call.answering():
+            await self._execute(target, trial, call)
 
     async def run(self, target: Target, input: bytes, call: Call | None = None) -> bytes:
         """The JSON output of a function skill. `call` says who asks, and learns if it acts."""

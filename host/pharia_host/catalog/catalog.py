@@ -3,21 +3,27 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from ..calls.skill import Skill
+from cachetools import TTLCache
+
+from ..calls.skill import NotLoadable, Skill, Target
 from ..config.namespaces import TEST_NAMESPACE, NamespaceSettings
 from ..config.settings import Settings
+from ..errors import HostError, Unavailable
 from ..sandbox.drafts import Drafts
 from ..sandbox.loader import Sandbox
 from ..tasks import Once, Tasks
 from ..tuning.loading import with_tuning
+from . import copies
 from .builtin import Diagnostics
 from .directory import DirectoryNamespace
 from .listed import ListedNamespace, TeamFile
 from .namespace import Namespace, OnTools, SkillType
-from .slot import Loader, OnReplaced, PublishedSkill, SkillCache, UnknownSkill, Version
+from .slot import FileVersion, Loader, OnReplaced, PublishedSkill, SkillCache, UnknownSkill, Version
 from .sources import ComponentSource, FolderSource, NetworkLoop, PulledStore, RegistrySource
 
 log = logging.getLogger(__name__)
@@ -48,6 +54,8 @@ class Catalog:
         self._store = PulledStore(settings.data_dir / "skills", settings.skill_cache.disk)
         self._namespaces = {name: self._namespace(name) for name in _declared(settings)}
         self._watchers: dict[str, asyncio.Task[None]] = {}
+        self._replaced: TTLCache[tuple[str, str], Skill] = TTLCache(8, ttl=300)
+        self._restoring: Once[Skill] = Once(self._loader.tasks, keep=False)
 
     async def start(self) -> None:
         """Returns once every skill has loaded or failed. From then on, changes are polled for."""
@@ -65,6 +73,7 @@ class Catalog:
         """
         before, after = _declared(self._settings), _declared(settings)
         self._settings = settings
+        self._replaced.clear()
         for name in before.keys() - after.keys():
             self._watchers.pop(name).cancel()
             await self._namespaces.pop(name).close()
@@ -85,6 +94,33 @@ class Catalog:
                 f"There is no namespace '{namespace}' (there are: {', '.join(self.namespaces())})."
             )
         return await self._namespaces[namespace].get(name)
+
+    async def copy(self, target: Target) -> bytes:
+        """What `version` needs to load this one after it has been replaced. A registry has that."""
+        if target.skill.digest.startswith("draft:"):
+            return await asyncio.to_thread(copies.of_draft, target.skill)
+        its = self._settings.namespaces.get(target.namespace, NamespaceSettings())
+        if its.registry or (folder := its.directory or its.path) is None:
+            return b""
+        path = folder / f"{target.name}.wasm"
+        return await asyncio.to_thread(copies.of_component, path, target.skill.digest)
+
+    async def version(
+        self, namespace: str, name: str, digest: str, copy: Callable[[], Awaitable[bytes]]
+    ) -> Skill:
+        """One version of a skill that is still listed, be it the one that is served or not."""
+        try:
+            if (served := await self.get(namespace, name)).digest == digest:
+                return served
+        except UnknownSkill as error:
+            # Another replica may have learnt of it first.
+            raise Unavailable(str(error)) from None
+        except HostError:
+            pass  # It is the newest version that is broken.
+        if (skill := self._replaced.get(key := (namespace, digest))) is None:
+            skill = await self._restoring.get(key, lambda: self._restore(*key, name, copy))
+            self._replaced[key] = skill
+        return skill
 
     def names(self, type: SkillType | None = None) -> list[str]:
         """Each listed skill as `namespace/name`, even one that cannot be loaded.
@@ -115,6 +151,26 @@ class Catalog:
     def faults(self) -> list[str]:
         """Why any skill is not served, or not in its newest version."""
         return [fault for each in self._namespaces.values() for fault in each.faults() if fault]
+
+    async def _restore(
+        self, namespace: str, digest: str, name: str, copy: Callable[[], Awaitable[bytes]]
+    ) -> Skill:
+        its = self._settings.namespaces.get(namespace, NamespaceSettings())
+        found, draft = self._namespaces.get(namespace), digest.startswith("draft:")
+        gone = f"The version {digest} of '{namespace}/{name}' has been replaced, and"
+        try:
+            if its.registry and isinstance(found, ListedNamespace) and not draft:
+                return await self._load(namespace, name, await found.published(name, digest))
+            allowed = its.directory and self._settings.serves_drafts if draft else True
+            if not (allowed and (code := await copy())):
+                raise NotLoadable("The namespace no longer takes skills from where it came from.")
+            if draft:
+                return await copies.load_draft(code, name, self.drafts)
+            with TemporaryDirectory() as folder:
+                await asyncio.to_thread((path := Path(folder) / "copy.wasm").write_bytes, code)
+                return await self._load(namespace, name, FileVersion(path, 0, 0))
+        except HostError as error:
+            raise error.reworded(f"{gone} cannot be loaded. {error.summary or error}") from None
 
     async def _redeclare(
         self, name: str, was: NamespaceSettings | None, now: NamespaceSettings | None

@@ -21,7 +21,7 @@ from ..errors import HostError, Unavailable
 from ..tasks import FaultLog, Once
 from .builtin import chat_skill
 from .namespace import OnTools, SkillType, unknown_skill
-from .slot import Loader, Slot
+from .slot import Loader, Slot, Version
 from .sources import ComponentSource, NetworkLoop, PulledStore, PulledVersion
 
 log = logging.getLogger(__name__)
@@ -218,6 +218,10 @@ class ListedNamespace:
         if tracked.slot.good is None and tracked.unreachable.message:
             raise Unavailable(tracked.unreachable.message)
         return await tracked.slot.skill()
+
+    async def published(self, name: str, digest: str) -> Version:
+        """The version with this digest, wherever the skill's tag points now."""
+        return await self._source.newest(SkillEntry(name=name, digest=digest))
 
     def listing(self) -> dict[str, SkillType]:
         return {entry.name: entry.type for entry in self._applied.skills} if self._applied else {}

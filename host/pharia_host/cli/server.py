@@ -68,6 +68,7 @@ def url_of(listener: socket.socket) -> str:
 
 async def _end_after_drain(host: Host) -> None:
     """What still runs then fails with 503, where uvicorn's own cancelling would give a 500."""
+    host.jobs.executor.drain()
     await asyncio.sleep(host.settings.drain_timeout)
     host.runner.stop()
     await host.services.workers.close()

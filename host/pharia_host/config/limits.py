@@ -5,7 +5,7 @@ from typing import Annotated
 import psutil
 from pydantic import ByteSize, Field, PositiveFloat, PositiveInt
 
-from .section import Section
+from .section import Duration, Section
 
 MIB = 1 << 20
 Size = Annotated[ByteSize, Field(gt=0)]
@@ -35,6 +35,12 @@ class Limits(Section):
     debug_details: Size = ByteSize(8 * MIB)
     running_calls: PositiveInt = 256
     waiting_calls: Annotated[int, Field(ge=0)] = 1024
+    running_jobs: PositiveInt = 32
+    queued_jobs: PositiveInt = 10_000
+    job_storage: Size = ByteSize(2048 * MIB)
+    job_keep_time: Annotated[Duration, Field(gt=0)] = 86_400
+    job_lease_time: Annotated[Duration, Field(gt=0)] = 30
+    job_attempts: PositiveInt = 6
     direct_requests: PositiveInt = 1024
     mcp_values: PositiveInt = 200_000
     batch_size: PositiveInt = 1024

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from pharia_skill.build import BuildError, collection, discovery
 from pharia_skill.build.component import build_draft_runner
+from pharia_skill.guest.bundle import Bundle
 from pharia_skill.guest.handlers import NoHost
 
 from ..calls.call import Call, Interrupted
@@ -22,7 +23,6 @@ from ..calls.skill import (
     NotLoadable,
     Skill,
     SkillAborted,
-    SkillKind,
     SkillRaised,
 )
 from ..tasks import Once, Tasks, in_background
@@ -46,16 +46,20 @@ class Drafts:
     async def load(self, path: Path) -> Skill:
         """The skill in a file or a package as it is now. A broken one raises `SkillRaised`."""
         async with self._importing:
-            return await self._load(path)
+            return await self._load(path.name, *await asyncio.to_thread(_bundle, path))
 
-    async def _load(self, path: Path) -> Skill:
-        kind, digest, bundle = await asyncio.to_thread(_bundle, path)
+    async def load_bundle(self, name: str, bundle: Bundle, digest: str) -> Skill:
+        async with self._importing:
+            return await self._load(name, bundle, digest)
+
+    async def _load(self, name: str, bundle: Bundle, digest: str) -> Skill:
+        text = await asyncio.to_thread(lambda: base64.b64encode(bundle.pack()).decode())
         runner = await self.runner()
         try:
-            return runner.skill(kind, digest, await self._prepare(runner, bundle))
+            return runner.skill(bundle.kind, digest, await self._prepare(runner, text))
         except (Interrupted, SkillAborted) as error:
             details = getattr(error, "traceback", "")
-            raise SkillRaised(f"Importing {path.name} failed. {error}", details) from None
+            raise SkillRaised(f"Importing {name} failed. {error}", details) from None
 
     async def runner(self) -> DraftRunner:
         return await self._runner.get(None, self._make_runner)
@@ -84,15 +88,14 @@ class Drafts:
             thread.shutdown(wait=False)
 
 
-def _bundle(path: Path) -> tuple[SkillKind, str, str]:
+def _bundle(path: Path) -> tuple[Bundle, str]:
     try:
         sources = collection.collect(discovery.at(path.absolute()))
     except BuildError as error:
         raise SkillRaised(str(error)) from None
     except OSError as error:
         raise SkillRaised(f"Cannot read {path.name}: {error.strerror}.") from None
-    bundle = base64.b64encode(sources.bundle().pack()).decode()
-    return sources.skill.kind, f"draft:{sources.fingerprint()}", bundle
+    return sources.bundle(), f"draft:{sources.fingerprint()}"
 
 
 def _report(step: str) -> None:

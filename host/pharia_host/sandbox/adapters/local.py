@@ -4,7 +4,7 @@ import copy
 import functools
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pharia_skill.csi import CsiError
@@ -129,6 +129,8 @@ class LocalSkill:
     kind: SkillKind
     digest: str
     set_up: Callable[[Instance], None] = lambda instance: None
+    bundle: str = field(default="", repr=False)
+    """A draft's files, which `set_up` loads."""
 
     def metadata(self, context: Context) -> SkillDescription:
         with Instance(self.linked, context) as instance:
@@ -175,4 +177,4 @@ class DraftRunner:
         def load(instance: Instance) -> None:
             _outcome(instance, instance.call(self.draft, "load", bundle))
 
-        return LocalSkill(self.linked, self.handlers[kind], kind, digest, load)
+        return LocalSkill(self.linked, self.handlers[kind], kind, digest, load, bundle)
