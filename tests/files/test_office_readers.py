@@ -17,15 +17,10 @@ from pptx.util import Cm
 from pharia_host.files.readers import read_pages
 from pharia_host.files.tables import csv_rows
 from pharia_host.files.text import Unreadable
+from tests.files.archives import saved
 
 ROWS = [["Item", "In", "Out"], ["Wages, May", "2000", ""], ["Rent", "", "900"]]
 TABLE = "Item\tIn\tOut\nWages, May\t2000\t\nRent\t\t900"
-
-
-def saved(document):
-    file = io.BytesIO()
-    document.save(file)
-    return file.getvalue()
 
 
 def filled(table):
@@ -41,7 +36,7 @@ def test_word_gives_its_paragraphs_lists_and_tables():
     document.add_paragraph("Pay the rent", style="List Bullet")
     filled(document.add_table(3, 3))
     assert read_pages("a.docx", saved(document)) == [
-        f"Costs <2030>\n\nAbout 10^6\n\n- Pay the rent\n\n{TABLE}"
+        f"# Costs <2030>\n\nAbout 10^6\n\n- Pay the rent\n\n{TABLE}"
     ]
     with pytest.raises(Unreadable, match="holds no text"):
         read_pages("a.docx", saved(docx.Document()))
@@ -61,7 +56,7 @@ def test_word_gives_each_header_and_footer_that_is_shown_once():
         header.is_linked_to_previous = False
         header.paragraphs[0].text = text
     assert read_pages("a.docx", saved(document)) == [
-        "Müller & Co\tBonn\n\nTerms\n\nInvoice 7\n\nIBAN DE02\nVAT DE13"
+        "Müller & Co\tBonn\n\nTerms\n\nInvoice 7\n\nIBAN DE02\tVAT DE13"
     ]
     document.sections[1].different_first_page_header_footer = True
     document.settings.odd_and_even_pages_header_footer = True
@@ -72,7 +67,7 @@ def test_word_gives_each_header_and_footer_that_is_shown_once():
 def test_a_formula_with_no_saved_value_gives_its_text():
     book = openpyxl.Workbook()
     book.active.append([2, 0, "=SUM(A1:B1)", ArrayFormula("D1", "=MAX(A1:B1*2)")])
-    assert read_pages("a.xlsx", saved(book)) == ["Sheet\n\n2\t0\t=SUM(A1:B1)\t=MAX(A1:B1*2)"]
+    assert read_pages("a.xlsx", saved(book)) == ["# Sheet\n\n2\t0\t=SUM(A1:B1)\t=MAX(A1:B1*2)"]
 
 
 @pytest.mark.parametrize(("calculated", "shown"), [(False, "=A1-2"), (True, "0")])
@@ -81,7 +76,7 @@ def test_a_formulas_zero_counts_only_if_it_was_calculated(calculated, shown):
     with xlsxwriter.Workbook(file) as book:
         book.calc_on_load = not calculated
         book.add_worksheet("May").write_row(0, 0, [2, "=A1-2", 0])
-    assert read_pages("a.xlsx", file.getvalue()) == [f"May\n\n2\t{shown}\t0"]
+    assert read_pages("a.xlsx", file.getvalue()) == [f"# May\n\n2\t{shown}\t0"]
 
 
 def test_powerpoint_gives_a_page_for_each_slide():
@@ -93,7 +88,7 @@ def test_powerpoint_gives_a_page_for_each_slide():
     slide.notes_slide.notes_text_frame.text = "Speak slowly."
     deck.slides.add_slide(deck.slide_layouts[6])
     assert read_pages("a.pptx", saved(deck)) == [
-        f"Costs\n\nOne\nTwo\n\n{TABLE}\n\nSpeak slowly.",
+        f"# Costs\n\nOne\nTwo\n\n{TABLE}\n\nSpeak slowly.",
         "",
     ]
 
@@ -114,9 +109,9 @@ def test_excel_gives_each_sheet_as_it_is_shown():
         sheet.write_formula("E1", "=1+1", None, 2)
         sheet.write("XFD9000", True)
     assert read_pages("a.xlsx", file.getvalue()) == [
-        f"May\n\nOur costs\n\n{TABLE}",
+        f"# May\n\nOur costs\n\n{TABLE}",
         "",
-        "Kinds\n\n2030-01-02\t7%\t00123\t0.3\t2\t\n\t\t\t\t\tTRUE",
+        "# Kinds\n\n2030-01-02\t7%\t00123\t0.3\t2\t\n\t\t\t\t\tTRUE",
     ]
 
 
@@ -150,6 +145,18 @@ def test_commas_in_numbers_and_titles_do_not_divide_cells():
 def test_a_stray_quotation_mark_between_tabs_is_text_and_costs_no_row():
     text = 'Item\tSize\n"Nail\t2\nBolt\t3\n"Big" nut\t4\n"Two\nlines"\t5\n'
     assert read_pages("a.tsv", text.encode()) == [text.replace('"Two\nlines"', "Two lines").strip()]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'Item\tSize\n"Nail\t2\nBolt\t3\nPipe\t12"\nNut\t4',
+        'Item\tSize\tNote\nNail\t"2\t\nPipe\t12"\tlong',
+        '"Item, kind\tSize\nNail, iron\t2\nBolt, brass\t3',
+    ],
+)
+def test_stray_quotation_marks_between_tabs_do_not_pair_up_across_rows(text):
+    assert read_pages("a.tsv", text.encode()) == [text]
 
 
 def test_a_cell_may_be_as_long_as_its_file():

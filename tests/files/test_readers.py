@@ -103,6 +103,11 @@ def test_an_old_encoding_is_guessed_and_named_unless_it_is_given(name, text, enc
         assert (given.items, given.guessed_encoding) == ([Text(text)], None)
 
 
+def test_a_log_loses_its_terminal_codes_however_many_they_are():
+    log = "\x1b[32mok\x1b(B\x1b[m\x1b[K 1\n\x1b[?25l\x1b]0;title\a" * 50
+    assert read_pages("a.log", log.encode()) == ["ok 1\n" * 50]
+
+
 def test_a_given_encoding_overrides_the_guess():
     assert read_content("a.txt", b"Der K\xe4se", encoding="cp1253").items == [Text("Der Kδse")]
     with pytest.raises(Unreadable, match="not valid utf-8"):
@@ -168,7 +173,7 @@ def test_html_gives_what_a_browser_shows():
         <table><tr><th>a<th>b<tr><td>1<td>2</table><pre>
 if x:
     <b>y</b></pre>end"""
-    text = "Big news\n\nOne line, wrapped.\nTwo < three\n\n- first\n- second\n\na\tb\n1\t2\n\n"
+    text = "# Big news\n\nOne line, wrapped.\nTwo < three\n\n- first\n- second\n\na\tb\n1\t2\n\n"
     expected = FileContent([Text(text + "if x:\n    y\n\nend")], {"title": "A & B"})
     assert read_content("a.html", page.encode()) == expected
 
@@ -179,6 +184,14 @@ if x:
         ('<i style="color: red; DISPLAY : none">007</i>7<b hidden>no</b>', "7"),
         ('<body style="display:none"><p hidden="until-found">Soon', "Soon"),
         ("2<sup>10</sup> at 10<sup>-3</sup> on the 1<sup>st</sup>", "2^10 at 10^-3 on the 1st"),
+        ("<del>4<b>9</b></del><ins>39</ins> or <s>1 </s>2", "~~49~~ 39 or ~~1~~ 2"),
+        ('<i style="text-decoration: line-through">49</i>39', "~~49~~ 39"),
+        ("H<sub>2</sub>O is 11<sub>2</sub>, <sup>1</sup>25", "H2O is 11_2, ^(1)25"),
+        ("<input type=checkbox>Yes<input type=radio checked>No", "☐ Yes ☒ No"),
+        ("<select><option>1<option selected>2</select>", "2"),
+        ("Sum<input value=12><input type=hidden value=7>", "Sum 12"),
+        ("<ol type=a><li>x<li value=4>y<li>z</ol><h2>End</h2>", "a. x\nd. y\ne. z\n\n## End"),
+        ("<math><mfrac><mn>3</mn><mn>4</mn></mfrac></math>", "(3)/(4)"),
         ("<?xml version='1.0'?><div>a_b</div><div>*c*</div>", "a_b\n*c*"),
         ("<ol start=3><li>a<ul><li>b</ul><li>c</ol>", "3. a\n   - b\n4. c"),
         ("<table><tr><td><th>A<th>B<tr><td>x<td><td>1<tr><td>y<td>2<td>", "\tA\tB\nx\t\t1\ny\t2\t"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import PurePosixPath
 
 from pharia_skill.csi import File, Text
@@ -10,12 +11,16 @@ from ..caller import Caller
 from ..calls.operation import HostOperation, needs_no_grant
 from ..errors import InvalidRequest
 from ..workers.pool import Workers
+from .excel import read_excel
 from .html import read_html
+from .mail import read_mail
 from .markdown import read_markdown
-from .office import COMPOUND_FILE, read_excel, read_powerpoint, read_word
+from .office import COMPOUND_FILE
 from .pdf import read_pdf
+from .powerpoint import read_powerpoint
 from .tables import read_csv
 from .text import Encoding, FileContent, MayBeScan, Unreadable, detect_encoding, document_text
+from .word import read_word
 
 
 def _read_plain(data: bytes, encoding: Encoding) -> FileContent:
@@ -28,11 +33,13 @@ _OFFICE = "application/vnd.openxmlformats-officedocument"
 _WORD = f"{_OFFICE}.wordprocessingml.document"
 _EXCEL = f"{_OFFICE}.spreadsheetml.sheet"
 _POWERPOINT = f"{_OFFICE}.presentationml.presentation"
+_MAIL = "message/rfc822"
 _TEXT_READERS: dict[str, Callable[[bytes, Encoding], FileContent]] = {
     "text/plain": _read_plain,
     "text/markdown": read_markdown,
     "text/html": read_html,
     "text/csv": read_csv,
+    "text/tab-separated-values": read_csv,
 }
 _BINARY_READERS = {
     "application/pdf": read_pdf,
@@ -49,6 +56,7 @@ _MEDIA_TYPES = {
     ".docx": _WORD,
     **dict.fromkeys((".xlsx", ".xlsm"), _EXCEL),
     ".pptx": _POWERPOINT,
+    ".eml": _MAIL,
 }
 RECORD_SUFFIXES = (".jsonl", ".ndjson")
 SUFFIXES = (*_MEDIA_TYPES, *RECORD_SUFFIXES)
@@ -77,6 +85,8 @@ def read_content(
     if data.startswith(_PICTURES) or (data.startswith(b"RIFF") and data[8:12] == b"WEBP"):
         raise MayBeScan("it holds no text, as it is a picture")
     media_type = _MEDIA_TYPES.get(suffix_of(name), media_type)
+    if media_type == _MAIL:
+        return read_mail(data, partial(read_content, reports_guess=reports_guess))
     if media_type in _BINARY_READERS:
         return _BINARY_READERS[media_type](data)
     if media_type not in _TEXT_READERS and data.startswith((COMPOUND_FILE, b"PK\x03\x04")):
@@ -93,11 +103,7 @@ def read_content(
 
 def read_pages(name: str, data: bytes) -> list[str]:
     """The text of each page, sheet or slide. A file of any other kind is one page."""
-    content = read_content(name, data, reports_guess=False)
-    pages = [item.text for item in content.items if isinstance(item, Text)]
-    for number in content.scanned_pages:
-        pages[number - 1] = f"[Page {number} is an image with no text.]"
-    return pages
+    return read_content(name, data, reports_guess=False).pages()
 
 
 async def read_file_text(workers: Workers, file: File, caller: Caller) -> list[str]:

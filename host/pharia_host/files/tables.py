@@ -58,7 +58,10 @@ def csv_rows(
     while True:
         try:
             for cells in reader(take(again)):
-                yield taken[0][0], cells
+                if len(taken) > 1 and delimiter == "\t" and _are_rows(taken, cells):
+                    yield from ((number, alone(line)) for number, line in taken)
+                else:
+                    yield taken[0][0], cells
                 taken.clear()
             return
         except csv.Error:
@@ -66,6 +69,13 @@ def csv_rows(
             again = [taken.pop()] if len(taken) > 1 else []
             yield from ((number, alone(line)) for number, line in taken)
             taken.clear()
+
+
+def _are_rows(lines: Sequence[Line], cells: Sequence[str]) -> bool:
+    """Whether a stray quotation mark has paired up with a later one, such as that of 12"."""
+    widths = [line.count("\t") for _, line in lines if line.strip()]
+    swallowed = any("\n" in cell and "\t" in cell for cell in cells)
+    return swallowed and (len(set(widths)) == 1 or min(widths) > 0)
 
 
 def read_csv(data: bytes, encoding: Encoding) -> FileContent:
@@ -90,9 +100,15 @@ def _valid(number: int, cells: list[str] | Unreadable) -> list[str]:
 
 def _fit(text: str, delimiter: str) -> tuple[int, int]:
     """How many rows have the same number of cells, and that number, unless most have one cell."""
-    widths = Counter(len(row) for row in loose_rows(text, delimiter) if row)
-    best = max(((count, width) for width, count in widths.items() if width > 1), default=(0, 0))
-    return best if 4 * best[0] >= widths[1] else (0, 0)
+
+    def fit(rows: Iterable[list[str]]) -> tuple[int, int]:
+        widths = Counter(len(row) for row in rows if row)
+        best = max(((n, width) for width, n in widths.items() if width > 1), default=(0, 0))
+        return best if 4 * best[0] >= widths[1] else (0, 0)
+
+    # Between tabs, quotation marks are often plain text.
+    lines = text[:_SAMPLE].split("\n") if delimiter == "\t" else ()
+    return max(fit(loose_rows(text, delimiter)), fit(line.split("\t") for line in lines if line))
 
 
 def table_text(rows: Iterable[Sequence[str]]) -> str:

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import chardet
 
-from pharia_skill.csi.document_index import Document, DocumentPath, JsonSerializable, Modality
+from pharia_skill.csi.document_index import Document, DocumentPath, JsonSerializable, Modality, Text
 
 from ..errors import InvalidRequest
 
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+# What a terminal takes for a colour, a cursor's move, a window's title or a link.
+_COLOUR_CODE = re.compile(r"(?:\x1b\(B)?\x1b\[[0-9;:?]*[A-Za-z]|\x1b\][^\a\x1b\n]*(?:\a|\x1b\\)")
 _SAMPLE_HEAD, _SAMPLE = 64 << 10, 256 << 10
 
 
@@ -38,6 +39,12 @@ class FileContent:
     scanned_pages: Sequence[int] = ()
     """The numbers, from 1, of the pages that show an image and have no text."""
 
+    def pages(self) -> list[str]:
+        pages = [item.text for item in self.items if isinstance(item, Text)]
+        for number in self.scanned_pages:
+            pages[number - 1] = f"[Page {number} is an image with no text.]"
+        return pages
+
     def document(self, namespace: str, collection: str, name: str) -> Document:
         return Document(DocumentPath(namespace, collection, name), list(self.items), self.metadata)
 
@@ -53,6 +60,9 @@ class Encoding:
 
 def detect_encoding(data: bytes, given: str | None = None) -> Encoding:
     """`given` is for text that is not Unicode, so that it serves a folder that has both."""
+    if b"\x1b[" in data and b"\0" not in data:
+        # So many control characters would pass for a binary file.
+        data = re.sub(_COLOUR_CODE.pattern.encode(), b"", data) or b" "
     try:
         found = chardet.detect(
             data,
