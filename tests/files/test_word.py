@@ -113,10 +113,10 @@ def test_clauses_and_headings_have_the_numbers_that_word_shows():
     body = [paragraph("Scope", '<w:pStyle w:val="H"/>'), paragraph("Aside."), deleted]
     body += [clause("Pay"), clause("Soon", 1), clause("x", 2), clause("y", 2), clause("z", 3)]
     body += [paragraph("Aside."), clause("Late", 1), clause("End", numbering=2)]
-    body += [clause("Annex", numbering=3)]
+    body += [clause("Annex", numbering=3), paragraph("More", '<w:pStyle w:val="H"/>')]
     assert [line.strip() for line in read("".join(body)).split("\n\n")] == [
         *("# 1. Scope", "Aside.", "2. Pay", "2.1 Soon", "(a) x", "(b) y", "I. z"),
-        *("Aside.", "2.2 Late", "3. End", "1. Annex"),
+        *("Aside.", "2.2 Late", "3. End", "1. Annex", "# 2. More"),
     ]
 
 

@@ -1,7 +1,9 @@
 """An e-mail: its headers and its text on the first page, and then the pages of its attachments."""
 
+import binascii
 import email.policy
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from email.headerregistry import AddressHeader
 from email.message import EmailMessage
 from email.parser import BytesFeedParser
@@ -145,6 +147,10 @@ def _is_body(part: EmailMessage) -> bool:
 
 
 def _payload(part: EmailMessage) -> bytes:
+    if part["Content-Transfer-Encoding"] == "base64" and not part.is_multipart():
+        # The parser's own way takes five times the size, but forgives more.
+        with suppress(ValueError):
+            return binascii.a2b_base64(str(part.get_payload()))
     payload = part.get_payload(decode=True)
     return payload if isinstance(payload, bytes) else b""
 

@@ -4,7 +4,7 @@ Each run is reduced here to the text that it shows, and `conversions` numbers an
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from string import ascii_letters
 
 from lxml import etree
@@ -15,7 +15,7 @@ from .marks import marked, written
 from .office import MB, Element, Package, attribute, has_text, is_true, name_of, read_package
 from .text import FileContent, Unreadable
 
-_MOST_PARAGRAPHS = 60_000
+_MOST_PARAGRAPHS = 50_000
 # anydoc would turn these into spaces, so private characters stand in for them.
 _PROTECT = str.maketrans("\t\n", "\U0010ff10\U0010ff11")
 _RESTORE = {new: old for old, new in _PROTECT.items()}
@@ -30,8 +30,6 @@ _SYMBOLS = {
         "αβχδεφγηιϕκλμνοπθρστυϖωξψζΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ−≤≥≠≈×÷∞→←↔•′″√∑∫∂∝≡≅®©™®©™€",
     ),
 }
-# All that anydoc needs of a paragraph's and a cell's properties.
-_KEPT = ("pStyle", "numPr", "outlineLvl", "sectPr", "gridSpan", "vMerge", "hMerge")
 
 Style = dict[str, str]
 """The value of each property of a run, such as `vanish`."""
@@ -51,9 +49,10 @@ class _Document:
         }
         self._shared = {kind: etree.tostring(tree) for kind, tree in trees.items()}
         self._styles = {
-            attribute(style, "styleId"): (_value(style, "{*}basedOn"), _properties(style))
+            attribute(style, "styleId"): (_value(style, "{*}basedOn"), _style_of(style))
             for style in (trees["styles"].iterfind("{*}style") if "styles" in trees else ())
         }
+        self._lists = _Lists(trees["numbering"].iterfind("{*}num") if "numbering" in trees else ())
 
     def text(self) -> str:
         root = self._reduced(self._main)
@@ -99,22 +98,13 @@ class _Document:
     def _reduced(self, part: str) -> Element | None:
         """The part's tree, which sheds its formatting while it is read, and so stays small."""
         root, unseen = None, []
-        for element in self._package.stream(part, "p", "tcPr", "tr", "altChunk", "body"):
+        for element in self._package.stream(part, "p", "tc", "tr", "altChunk", "body"):
             root = element.getroottree().getroot() if root is None else root
             match name_of(element):
                 case "p":
-                    self._count_paragraph()
-                    mark = _properties(element.find("{*}pPr"))
-                    style = self._style(_value(element, "{*}pPr/{*}pStyle"))
-                    self._reduce_runs(part, element, style)
-                    gone = "del" in mark or "moveFrom" in mark or _is_hidden(style | mark)
-                    _shed(element.find("{*}pPr"))
-                    # Such a paragraph must not use up a number.
-                    if gone and not "".join(element.itertext()).strip():
-                        unseen += element.findall("{*}pPr/{*}pStyle")
-                        unseen += element.findall("{*}pPr/{*}numPr")
-                case "tcPr":
-                    _shed(element)
+                    self._reduce_paragraph(part, element)
+                case "tc":
+                    _shed(element.find("{*}tcPr"), ("gridSpan", "vMerge", "hMerge"))
                 case "tr" if element.find("{*}trPr/{*}del") is not None:
                     unseen.append(element)
                 case "altChunk":
@@ -129,12 +119,27 @@ class _Document:
             etree.strip_tags(root, "{*}sdt", "{*}sdtContent", "{*}customXml")
         return root
 
-    def _count_paragraph(self) -> None:
+    def _reduce_paragraph(self, part: str, paragraph: Element) -> None:
         self._paragraphs += 1
         if self._paragraphs > _MOST_PARAGRAPHS:
             raise Unreadable(
                 f"it has more than {_MOST_PARAGRAPHS:,} paragraphs and table cells; split it"
             )
+        properties = paragraph.find("{*}pPr")
+        style = self._style(_value(paragraph, "{*}pPr/{*}pStyle"))
+        self._reduce_runs(part, paragraph, style)
+        if properties is None:
+            return
+        mark, kept = style | _properties(properties), ["sectPr"]
+        gone = "del" in mark or "moveFrom" in mark or _is_hidden(mark)
+        # A paragraph that is not shown must not use up a number.
+        if not gone or "".join(paragraph.itertext()).strip():
+            kept += ["numPr", "outlineLvl"]
+            if number := _value(properties, "{*}numPr/{*}numId") or style.get("numId"):
+                own = _child(_child(properties, "numPr"), "numId")
+                own.set(_tag(own, "val"), self._lists.counting(number))
+            kept += ["pStyle"] * bool(number or style.get("heading"))
+        _shed(properties, kept)
 
     def _style(self, name: str) -> Style:
         style, seen = Style(), set()
@@ -191,6 +196,28 @@ class _Document:
         return [marked(text, raised=raised, lowered=lowered, struck=struck)]
 
 
+class _Lists:
+    """Word counts on through all lists of one definition until one restarts. anydoc does not."""
+
+    def __init__(self, lists: Iterable[Element]) -> None:
+        self._lists = {attribute(own, "numId"): own for own in lists}
+        self._current: dict[str, str] = {}
+        self._seen: set[str] = set()
+
+    def counting(self, number: str) -> str:
+        """The list whose count the next paragraph of list `number` goes on with."""
+        own = self._lists.get(number)
+        if own is None or own.find("{*}lvlOverride/{*}lvl") is not None:
+            return number
+        definition = _value(own, "{*}abstractNumId")
+        if number not in self._seen:
+            self._seen.add(number)
+            starts = own.iterfind("{*}lvlOverride/{*}startOverride")
+            if any(attribute(start.getparent(), "ilvl") == "0" for start in starts):
+                self._current[definition] = number
+        return self._current.setdefault(definition, number)
+
+
 def _runs(parent: Element) -> Iterator[Element]:
     """Without those of equations, and of the text boxes that a run holds."""
     for child in parent:
@@ -231,6 +258,17 @@ def _properties(parent: Element | None) -> Style:
     }
 
 
+def _style_of(style: Element) -> Style:
+    """With the list that it numbers by, and whether it may make a heading."""
+    found = _properties(style)
+    if number := _value(style, "{*}pPr/{*}numPr/{*}numId"):
+        found["numId"] = number
+    named = re.match("heading|title", _value(style, "{*}name"), re.I)
+    if named or _value(style, "{*}pPr/{*}outlineLvl"):
+        found["heading"] = "1"
+    return found
+
+
 def _is_hidden(style: Style) -> bool:
     return is_true(style.get("vanish"))
 
@@ -243,9 +281,16 @@ def _value(parent: Element, path: str) -> str:
     return attribute(parent.find(path), "val")
 
 
-def _shed(properties: Element | None) -> None:
+def _shed(properties: Element | None, kept: Sequence[str]) -> None:
     if properties is not None:
-        properties[:] = [own for own in properties if name_of(own) in _KEPT]
+        properties[:] = [own for own in properties if name_of(own) in kept]
+        if not len(properties):
+            properties.getparent().remove(properties)
+
+
+def _child(parent: Element, name: str) -> Element:
+    found = parent.find(f"{{*}}{name}")
+    return etree.SubElement(parent, _tag(parent, name)) if found is None else found
 
 
 def _tag(sibling: Element, name: str) -> str:
