@@ -54,6 +54,8 @@ class Scorecard(BaseModel, frozen=True):
     cases: NonNegativeInt
     model_labelled: NonNegativeInt = 0
     """How many more cases a teacher labelled."""
+    against_teacher: bool = False
+    """Whether the figures are only agreement with that teacher, for want of other labels."""
     calls: list[TunedCall]
     before: Estimate | None = None
     after: Estimate

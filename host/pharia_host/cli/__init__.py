@@ -6,7 +6,7 @@ import click
 
 from .call import call
 from .check import check
-from .datasets import batch, eval_
+from .datasets import batch, eval_, tune
 from .index import index
 from .run import cluster, prefetch, run
 from .store import store
@@ -41,6 +41,7 @@ main.add_command(prefetch)
 main.add_command(call)
 main.add_command(batch)
 main.add_command(eval_)
+main.add_command(tune)
 main.add_command(index)
 main.add_command(store)
 main.add_command(check)

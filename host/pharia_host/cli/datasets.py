@@ -1,4 +1,4 @@
-"""`pharia-host batch` and `eval`."""
+"""`pharia-host batch`, `eval` and `tune`."""
 
 import codecs
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ..config.settings import Settings
     from ..datasets.batch import Batch
     from ..datasets.callee import Callee
+    from ..datasets.evaluation import Evaluation
 
 Result = TypeVar("Result")
 
@@ -120,70 +121,81 @@ def batch(skill: str, inputs: Path, output: Path, field: str | None, **flags: An
         raise click.exceptions.Exit(1)
 
 
+def _scoring_options(command: Command) -> Command:
+    for option in (
+        click.option(
+            "--scorer", metavar="FILE.py[:FUNCTION]", help="A scoring function of your own."
+        ),
+        click.option(
+            "--tolerance",
+            "tolerances",
+            multiple=True,
+            metavar="[FIELD=]AMOUNT",
+            callback=_tolerances,
+            help="How far a number may be off, such as 0.01 or total=2%. Repeatable.",
+        ),
+        click.option(
+            "--fail-under",
+            metavar="SHARE",
+            callback=_share,
+            help="Exit with status 1 if the score is lower, such as 0.9 or 90%.",
+        ),
+        click.option("--html", type=_FILE, metavar="R.html", help="Save the report as a page."),
+        click.option("--report", type=_FILE, metavar="R.json", help="Save the report as JSON."),
+        click.option(
+            "--target",
+            metavar="SHARE",
+            callback=_target,
+            help="Find the confidence from which this share of answers is right, such as 0.9.",
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+def _evaluation(flags: dict[str, Any]) -> "Evaluation":
+    """Takes the flags for scoring out of `flags`, so that a mistake is found before any call."""
+    from ..datasets.evaluation import Evaluation
+    from ..datasets.report import Baseline
+    from ..datasets.scoring import Scorer, Tolerance
+
+    report, html, scorer = map(flags.pop, ("report", "html", "scorer"))
+    if report and html and report.resolve() == html.resolve():
+        raise click.UsageError("--report and --html name the same file.")
+    return Evaluation(
+        {name: Tolerance(*given) for name, given in flags.pop("tolerances").items()},
+        Scorer.load(scorer) if scorer else None,
+        flags.pop("confidence", None),
+        Baseline.read(baseline) if (baseline := flags.pop("baseline", None)) else None,
+        report,
+        html,
+        flags.pop("target"),
+    )
+
+
+def _check_score(right: int, cases: int, least: Decimal | None) -> None:
+    if least is not None and right < least * cases:
+        needed = f"{(100 * least).normalize():f}%"
+        raise click.ClickException(f"The score, {right / cases:.1%}, is under {needed}.")
+
+
 @click.command("eval")
 @click.argument("skill")
 @click.argument("cases", type=_DATA)
-@click.option(
-    "--target",
-    metavar="SHARE",
-    callback=_target,
-    help="Find the confidence from which this share of answers is right, such as 0.9.",
-)
-@click.option("--report", type=_FILE, metavar="R.json", help="Save the scores and every case.")
-@click.option("--html", type=_FILE, metavar="R.html", help="Save them as one page, with plots.")
+@_scoring_options
 @click.option("--baseline", type=_FILE, metavar="R.json", help="An earlier report to compare with.")
-@click.option(
-    "--fail-under",
-    metavar="SHARE",
-    callback=_share,
-    help="Exit with status 1 if the score is lower, such as 0.9 or 90%.",
-)
-@click.option(
-    "--tolerance",
-    "tolerances",
-    multiple=True,
-    metavar="[FIELD=]AMOUNT",
-    callback=_tolerances,
-    help="How far a number may be off, such as 0.01 or total=2%. Repeatable.",
-)
-@click.option("--scorer", metavar="FILE.py[:FUNCTION]", help="A scoring function of your own.")
 @click.option("--confidence", metavar="FIELD", help="The output's confidence in its whole answer.")
 @_run_options
-def eval_(
-    skill: str,
-    cases: Path,
-    target: float | None,
-    report: Path | None,
-    html: Path | None,
-    baseline: Path | None,
-    fail_under: Decimal | None,
-    tolerances: dict[str, tuple[Decimal, bool]],
-    scorer: str | None,
-    confidence: str | None,
-    **flags: Any,
-) -> None:
+def eval_(skill: str, cases: Path, fail_under: Decimal | None, **flags: Any) -> None:
     """Run SKILL over labelled CASES, and score each field that a case expects.
 
     A case is a line {"input": ..., "expected": ...}. In CSV, the columns are the input's fields and
     expected.FIELD. A call that fails counts as wrong.
     """
-    from ..datasets.evaluation import Evaluation, unfinished_path
-    from ..datasets.rendering import as_text, percent
-    from ..datasets.report import Baseline
-    from ..datasets.scoring import Scorer, Tolerance
+    from ..datasets.evaluation import unfinished_path
+    from ..datasets.rendering import as_text
 
-    if report and html and report.resolve() == html.resolve():
-        raise click.UsageError("--report and --html name the same file.")
-    # Whatever can be wrong with the flags is found before the first call.
-    evaluation = Evaluation(
-        {name: Tolerance(*given) for name, given in tolerances.items()},
-        Scorer.load(scorer) if scorer else None,
-        confidence,
-        Baseline.read(baseline) if baseline else None,
-        report,
-        html,
-        target,
-    )
+    evaluation = _evaluation(flags)
     named = (skill, flags["url"], cases, *evaluation.outputs)
     scores = _run(
         lambda batch, settings: evaluation.run(batch, unfinished_path(settings, *named)),
@@ -193,10 +205,47 @@ def eval_(
         **flags,
     )
     click.echo(as_text(scores))
-    right = sum(case.right for case in scores.cases)
-    if fail_under is not None and right < fail_under * len(scores.cases):
-        needed = f"{(100 * fail_under).normalize():f}%"
-        raise click.ClickException(f"The score, {percent(scores.score)}, is under {needed}.")
+    _check_score(sum(case.right for case in scores.cases), len(scores.cases), fail_under)
+
+
+@click.command()
+@click.argument("skill", type=click.Path(exists=True, path_type=Path))
+@click.argument("cases", type=_DATA)
+@click.option(
+    "--methods",
+    metavar="NAMES",
+    help="Some of head,examples,adapter to try. By default all that suit a call.",
+)
+@click.option("--teacher", metavar="ALIAS", help="A model that labels the cases without labels.")
+@_scoring_options
+@_run_options
+def tune(
+    skill: Path,
+    cases: Path,
+    methods: str | None,
+    teacher: str | None,
+    fail_under: Decimal | None,
+    **flags: Any,
+) -> None:
+    """Teach SKILL's `extract` and `decide` calls from CASES, and write NAME.tuning/ beside it.
+
+    SKILL is a .py or a package, and CASES are as for `eval`. A call's labels are the expected
+    values that have the names of its fields or questions. With --target, answers say if they are
+    `sure`.
+    """
+    from ..datasets.tune import Tune, methods_named, tuning_folder
+    from ..datasets.tune_rendering import as_text
+
+    if flags["url"] or skill.suffix == ".wasm":
+        raise click.UsageError(
+            "A skill is tuned from its source, with no --url. Then build it, to carry the tuning."
+        )
+    evaluation = _evaluation(flags)
+    job = Tune(evaluation, tuning_folder(skill), methods_named(methods), teacher)
+    report = _run(job.run, str(skill), cases, evaluation.outputs, tuning=True, **flags)
+    click.echo(as_text(report))
+    for score in (call.accuracy for call in report.calls):
+        _check_score(round(score.value * score.cases), score.cases, fail_under)
 
 
 def _run(
@@ -205,6 +254,7 @@ def _run(
     data: Path,
     outputs: Sequence[Path],
     url: str | None,
+    tuning: bool = False,
     **flags: Any,
 ) -> Result:
     """Opens the skill and does `work` on its batch. `flags` are those of `_run_options`."""
@@ -225,7 +275,9 @@ def _run(
 
     async def main() -> Result:
         opened = (
-            open_remote(url, _served_name(skill)) if url else _open_local(Path(skill), settings)
+            open_remote(url, _served_name(skill))
+            if url
+            else _open_local(Path(skill), settings, tuning)
         )
         async with opened as callee:
             return await work(Batch(callee, data, settings.limits, say, **own), settings)
@@ -264,7 +316,8 @@ def _check_flags(
 
 
 @asynccontextmanager
-async def _open_local(file: Path, settings: "Settings") -> AsyncIterator["Callee"]:
+async def _open_local(file: Path, settings: "Settings", tuning: bool) -> AsyncIterator["Callee"]:
+    """For `tuning`, the skill runs without what it has learnt before."""
     from ..app import open_local_run
     from ..calls.access import Grants
     from ..calls.call import Call
@@ -273,7 +326,11 @@ async def _open_local(file: Path, settings: "Settings") -> AsyncIterator["Callee
     from ..datasets.callee import LocalCallee, SkillIdentity
 
     models = {alias: model_identity(model) for alias, model in settings.models.items()}
-    async with open_local_run(settings, file) as run:
+    if tuning and settings.engine.cache_size is None:
+        # By default the KV cache fills a GPU, and an adapter is trained beside it.
+        engine = settings.engine.model_copy(update={"cache_size": 2 << 30})
+        settings = settings.model_copy(update={"engine": engine})
+    async with open_local_run(settings, file, tuned=not tuning) as run:
 
         def batch_size() -> int:
             # No more, since a call's time runs while it waits for the engine.
@@ -284,7 +341,15 @@ async def _open_local(file: Path, settings: "Settings") -> AsyncIterator["Callee
         description = await run.runner.metadata(run.target, Call(admin=True))
         identity = SkillIdentity(run.target.skill.digest, models)
         versions = partial(version, run.services, Grants.local(run.services.settings))
-        yield LocalCallee(run.runner, run.target, description, identity, batch_size, versions)
+        yield LocalCallee(
+            run.runner,
+            run.target,
+            description,
+            identity,
+            batch_size,
+            versions,
+            run.services.inference,
+        )
 
 
 def _served_name(skill: str) -> str:

@@ -23,6 +23,7 @@ from ..calls.runner import Runner
 from ..calls.skill import SkillDescription, Target
 from ..config.settings import CPU_BATCH_SIZE
 from ..errors import HostError, InvalidRequest, Overloaded
+from ..inference.service import Inference
 
 _DIGEST = "X-Skill-Digest"
 
@@ -80,6 +81,7 @@ class LocalCallee:
     identity: SkillIdentity
     batch_size: Callable[[], int]
     version_of: Callable[[str], Awaitable[str]]
+    inference: Inference
 
     @property
     def name(self) -> str:

@@ -139,6 +139,9 @@ def _json_row(origin: str, value: Json, format: RowFormat) -> WrittenRow:
     is_case = isinstance(value, dict) and value.keys() >= {"input", "expected"}
     if is_case and (format.labelled or "input" not in format.input.names):
         return WrittenRow(origin, value["input"], value["expected"])
+    if format.blank_labels:
+        is_wrapped = isinstance(value, dict) and "input" in value.keys() - format.input.names
+        return WrittenRow(origin, value["input"] if is_wrapped else value)
     if format.labelled:
         return WrittenRow(origin, value, problem='It is not {"input": ..., "expected": ...}.')
     return WrittenRow(origin, value)

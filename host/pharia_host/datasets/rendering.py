@@ -3,7 +3,7 @@
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 
 import jinja2
@@ -29,8 +29,12 @@ _CHANCE = 0.05
 
 
 def as_text(report: EvalReport) -> str:
-    sections = ("\n".join(line.rstrip() for line in lines) for lines in _sections(report))
-    return without_control_codes("\n\n".join(sections))
+    return joined(_sections(report))
+
+
+def joined(sections: Iterable[list[str]]) -> str:
+    texts = ("\n".join(line.rstrip() for line in lines) for lines in sections)
+    return without_control_codes("\n\n".join(texts))
 
 
 def _sections(report: EvalReport) -> Iterator[list[str]]:
@@ -45,12 +49,12 @@ def _sections(report: EvalReport) -> Iterator[list[str]]:
         ]
         for name, field in report.fields.items()
     ]
-    yield _table([["field", "right", "accuracy", "95% interval", ""], *rows])
+    yield table([["field", "right", "accuracy", "95% interval", ""], *rows])
     for name, field in report.fields.items():
         if field.confusion:
             yield _confusion(name, field.confusion)
     for name, thresholds in report.thresholds.items():
-        yield [threshold_title(name), *_table(threshold_table(thresholds))]
+        yield [threshold_title(name), *table(threshold_table(thresholds))]
         if name in report.guarantees:
             yield [promise(report.guarantees[name])]
     if wrong := [case for case in worst_first(report.cases) if not case.right]:
@@ -67,10 +71,9 @@ def _sections(report: EvalReport) -> Iterator[list[str]]:
 def _confusion(name: str, confusion: dict[str, dict[str, int]]) -> list[str]:
     labels = confusion_labels(confusion)
     if len(labels) > _WIDEST_MATRIX:
-        table = commonest_confusions(confusion, 10)
-        return [f"The commonest confusions in {name}", *_table(table)]
+        return [f"The commonest confusions in {name}", *table(commonest_confusions(confusion, 10))]
     rows = [[a, *(str(row.get(b, ".")) for b in labels)] for a, row in confusion.items()]
-    return [f"{name}: expected down, given across", *_table([["", *labels], *rows])]
+    return [f"{name}: expected down, given across", *table([["", *labels], *rows])]
 
 
 def _cases(title: str, cases: Sequence[CaseScore], most: int) -> list[str]:
@@ -85,7 +88,7 @@ def _cases(title: str, cases: Sequence[CaseScore], most: int) -> list[str]:
     return lines + [f"  and {len(cases) - most:,} more"] * (len(cases) > most)
 
 
-def _table(rows: list[list[str]]) -> list[str]:
+def table(rows: list[list[str]]) -> list[str]:
     rows = [[" ".join(cell.split())[:60] for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     padded = (zip(row, widths, strict=True) for row in rows)
@@ -93,21 +96,26 @@ def _table(rows: list[list[str]]) -> list[str]:
 
 
 def as_html(report: EvalReport) -> str:
-    templates = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    folder = files(__package__)
     difference = report.baseline
     changes = dict.fromkeys(difference.better, "better") if difference else {}
     changes |= dict.fromkeys(difference.worse, "worse") if difference else {}
-    return templates.from_string(folder.joinpath("report.html").read_text("utf-8")).render(
-        report=report,
-        say=sys.modules[__name__],
-        style=folder.joinpath("report.css").read_text("utf-8"),
-        changes=changes,
-        pretty=_pretty,
-        bars=_time_bars(report),
+    bars = _time_bars(report)
+    return page("report.html", report=report, changes=changes, pretty=_pretty, bars=bars)
+
+
+def page(template: str, **values: object) -> str:
+    def read(name: str) -> str:
+        return files(__package__).joinpath(name).read_text("utf-8")
+
+    templates = jinja2.Environment(
+        loader=jinja2.FunctionLoader(read),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
+    shared = {"say": sys.modules[__name__], "style": read("report.css")}
+    return templates.get_template(template, globals=shared).render(values)
 
 
 def _pretty(value: Json) -> str:

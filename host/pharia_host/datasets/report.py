@@ -1,4 +1,4 @@
-"""The JSON report. It is a public format: keys may be added, and are never renamed."""
+"""The JSON reports of `eval` and `tune`. Their keys may be added to, and are never renamed."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from pharia_skill.csi.errors import describe
+from pharia_skill.tuning import Estimate
 
 from ..errors import InvalidRequest
 
@@ -117,6 +118,43 @@ class EvalReport(BaseModel):
     seconds: Times
     baseline: Difference | None
     cases: list[CaseScore]
+
+
+class Figures(BaseModel):
+    before: Estimate | None
+    after: Estimate | None
+    guarantee: Guarantee | None
+
+
+class CallReport(BaseModel):
+    """`cases` and `model_labelled` count distinct cases. `curves` has `before` and `after`."""
+
+    name: str
+    method: str
+    cases: int
+    model_labelled: int
+    against_teacher: bool
+    tried: dict[str, Estimate]
+    whole: Figures
+    fields: dict[str, Figures]
+    curves: dict[str, list[Threshold]]
+
+    @property
+    def accuracy(self) -> Estimate:
+        assert self.whole.after
+        return self.whole.after
+
+
+class TuneReport(BaseModel):
+    version: int = REPORT_VERSION
+    skill: str
+    digest: str
+    data: str
+    tuning: str
+    holds_cases: bool
+    teacher: str | None
+    seconds: float
+    calls: list[CallReport]
 
 
 class BaselineCase(BaseModel):

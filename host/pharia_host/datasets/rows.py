@@ -28,6 +28,8 @@ class RowFormat:
     """Whether each row says what is expected."""
     free_labels: bool = False
     """Whether that may name what the output lacks, for the author's own scorer."""
+    blank_labels: bool = False
+    """Whether a row may leave that out, for a teacher to fill in."""
     encoding: str | None = None
     field: str | None = None
     """The field that takes each file of a folder."""

@@ -169,7 +169,11 @@ def _checked_columns(header: Sequence[str], format: RowFormat) -> list[_Column]:
             f"The column {quoted(labels[0])} names no field of the output "
             f"(it has: {_listed(format.output.names)}). Write expected.FIELD."
         )
-    if format.labelled and all(column.path[0] == "input" for column in columns):
+    if (
+        format.labelled
+        and not format.blank_labels
+        and all(column.path[0] == "input" for column in columns)
+    ):
         raise InvalidRequest(f"The file has no column called expected.FIELD ({has}).")
     if ignored := [title for title in unused if title not in labels]:
         format.note(f"The skill has no field for these columns: {_listed(ignored)}.")
