@@ -25,6 +25,7 @@ from .api.middleware import Paced, Reported, SameMachineOnly, Transfers
 from .api.state import ADMITTED, AskSupervisor, Host, allowed
 from .api.transport import ERROR_KIND, SKILL_DIGEST, error_response
 from .calls.access import Grants, check_exposure, warn_of_unknown_namespaces
+from .calls.audit import AuditLog
 from .calls.call import ACTED
 from .calls.runner import FindSkill, Runner, SkillCalls
 from .calls.skill import Target
@@ -170,6 +171,7 @@ def _new_runner(services: Services, grants: Callable[[str], Grants]) -> Runner:
         services.tracer,
         services.workers,
         services.capacity,
+        services.audit,
     )
 
 
@@ -196,6 +198,7 @@ async def open_host(settings: Settings, core: Core | None = None) -> AsyncIterat
         stack.push_async_callback(queue.close)
         host: Host = Host(settings, services, catalog, runner, queue, started, core.supervisor)
         queue.executor.start(started)
+        stack.push_async_callback(host.authenticator.close)
         metrics.watch(
             "kernel_skill_cache_items", "Skills in memory.", lambda: len(catalog.cached())
         )
@@ -208,8 +211,10 @@ async def open_host(settings: Settings, core: Core | None = None) -> AsyncIterat
         yield host
 
 
-def check_settings(settings: Settings) -> None:
+def check_settings(settings: Settings, *, reloading: bool = False) -> None:
     """Refuses those that a host must not serve with."""
+    if not reloading:  # A broken disk must not keep a token from being withdrawn.
+        AuditLog(settings.audit_log).check()
     check_exposure(settings)
     check_services(settings)
     warn_of_unknown_namespaces(settings)

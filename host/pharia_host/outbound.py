@@ -207,6 +207,11 @@ OPERATIONS: list[HostOperation[Outbound]] = [
         needs_no_grant,
         result_size=lambda response: len(response.content),
         acts=lambda request: request.method not in _WITHOUT_EFFECT,
+        audited=lambda request: {"service": request.service, "method": request.method},
+        audited_result=lambda response: {
+            "outcome": "ok" if response.status_code < 400 else "failed",
+            "status": response.status_code,
+        },
         admin_only=True,
     )
 ]

@@ -21,6 +21,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+caller_name: ContextVar[str | None] = ContextVar("caller_name", default=None)
 skill_digest: ContextVar[str] = ContextVar("skill_digest", default="")
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
@@ -67,6 +68,8 @@ def _fields(record: logging.LogRecord) -> dict[str, Any]:
     fields = {key: value for key, value in vars(record).items() if key not in _STANDARD}
     if current := request_id.get():
         fields["request_id"] = current
+    if caller := caller_name.get():
+        fields["caller"] = caller
     if digest := skill_digest.get():
         fields["digest"] = digest
     return fields
@@ -93,6 +96,8 @@ class TextFormatter(logging.Formatter):
         server = f"#{fields['server']} " if "server" in fields else ""
         when = self.formatTime(record, "%H:%M:%S")
         text = f"{when} {record.levelname.lower():<7} {server}{request}{record.getMessage()}"
+        if caller := fields.get("caller"):
+            text += f" for {caller}"
         if digest := fields.get("digest"):
             text += f" ({digest[:_SHORT_DIGEST]})"
         trace = self.formatException(record.exc_info) if record.exc_info else None

@@ -108,6 +108,7 @@ def namespace_rows(namespace, skills, tools):
 
 
 OPEN = ["/health", "/ready", "/", "/static/{file}", "/skill.wit", "/api-docs", "/openapi.json"]
+OPEN += ["/.well-known/oauth-protected-resource/mcp"]
 BETA = {"admin", "beta", "team-and-beta"}
 TABLE = [
     *(row(f"GET {path}", ANYONE, file="style.css") for path in OPEN),

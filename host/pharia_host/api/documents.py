@@ -1,7 +1,7 @@
 """Managing the document index over HTTP. A write needs an admin token."""
 
 import dataclasses
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from email.message import Message
 from functools import partial
@@ -13,6 +13,7 @@ from pharia_skill.csi.document_index import DocumentPath, SearchRequest
 from pharia_skill.csi.wire import decode
 
 from ..caller import Caller
+from ..calls.audit import new_act
 from ..documents.entries import Collection
 from ..documents.ingestion import IngestionReport, ingest
 from ..documents.sources import found_records
@@ -21,7 +22,7 @@ from ..files.readers import RECORD_SUFFIXES, read_content, suffix_of
 from ..files.records import record_of
 from ..files.text import FileContent, Unreadable
 from ..workers.pool import Workers
-from .state import AccessDep, CsiDep, HostDep
+from .state import AccessDep, CallDep, CsiDep, HostDep
 from .transport import (
     EventStream,
     json_body,
@@ -42,9 +43,21 @@ async def _readable(namespace: str, collection: str, csi: CsiDep) -> Collection:
     return Collection(namespace, collection)
 
 
-async def _writable(namespace: str, collection: str, access: AccessDep) -> Collection:
+async def _writable(
+    namespace: str,
+    collection: str,
+    request: Request,
+    host: HostDep,
+    access: AccessDep,
+    call: CallDep,
+) -> AsyncIterator[Collection]:
     access.require_admin()
-    return Collection(namespace, collection)
+    target, audit = Collection(namespace, collection), host.services.audit
+    route = f"{request.method} {request.scope['route'].path}"
+    about = {"act": new_act(), "collection": str(target), "route": route}
+    await audit.require("index", "started", call, **about)
+    with audit.outcome_of("index", call, **about) as request.state.audit_line:
+        yield target
 
 
 Readable = Annotated[Collection, Depends(_readable)]
@@ -97,7 +110,8 @@ async def add_documents(target: Writable, request: Request, host: HostDep, csi: 
         found = await until_hang_up(request.receive, reading)
     except Unreadable as problem:
         raise InvalidRequest(f"The body cannot be read as JSON Lines: {problem}.") from None
-    events = _events(ingest(host.services.documents, target, found, csi.call.caller))
+    reports = ingest(host.services.documents, target, found, csi.call.caller)
+    events = _events(reports, request.state.audit_line)
     if "text/event-stream" in request.headers.get("accept", ""):
         return EventStream(named_frames(events))
 
@@ -196,10 +210,11 @@ async def _content(request: Request, name: str, workers: Workers, caller: Caller
 
 
 async def _events(
-    reports: AsyncGenerator[IngestionReport, None],
+    reports: AsyncGenerator[IngestionReport, None], audit_line: dict[str, Any]
 ) -> AsyncGenerator[tuple[str, Any], None]:
     counts = {"added": 0, "replaced": 0, "unchanged": 0}
     failed, guessed = [], None
+    audit_line["outcome"] = "failed"  # A stream that breaks off raises nothing in its route.
     async with aclosing(reports):
         async for report in reports:
             origin, problem = report.found.origin, report.problem
@@ -210,4 +225,5 @@ async def _events(
             guessed = guessed or report.guessed_encoding
             said = {"origin": origin, "name": report.found.name, "outcome": report.outcome}
             yield "document", {**said, "progress": report.progress, "problem": problem}
+    audit_line |= {"outcome": "failed" if failed else "ok", **counts, "failed": len(failed)}
     yield "done", {**counts, "failed": failed, **_guess(guessed)}

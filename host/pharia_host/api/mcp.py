@@ -51,6 +51,8 @@ class SkillTools:
         meta: dict[str, Any] = {}
         try:
             if params.name not in self._skills:
+                audit = self._host.services.audit
+                audit.record("refusal", "refused", self._call, route="POST /mcp", status=404)
                 raise NotFound(f"There is no tool '{params.name}'.")
             target = await self._host.find(self._call, *self._skills[params.name], "function")
             meta = {"digest": target.skill.digest}

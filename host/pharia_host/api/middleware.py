@@ -26,8 +26,8 @@ from ..calls.call import Acts
 from ..config.limits import MIB, Limits
 from ..config.settings import Settings
 from ..errors import Forbidden, HostError, Overloaded, ShuttingDown, TooLarge
-from ..telemetry import request_id
-from .state import Host
+from ..telemetry import caller_name, request_id
+from .state import Host, address_of
 from .transport import SKILL_DIGEST, error_response
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ class Reported:
                     message["headers"].append((SKILL_DIGEST.lower().encode(), digest.encode()))
             await send(message)
 
-        token = request_id.set(identity)
+        token, named = request_id.set(identity), caller_name.set(None)
         parent = extract(headers) if "traceparent" in headers else None
         with host.services.tracer.start_as_current_span(
             method, parent, SpanKind.SERVER, record_exception=False, set_status_on_exception=False
@@ -109,7 +109,24 @@ class Reported:
                 if status >= 500:
                     span.set_status(StatusCode.ERROR)
                 _log(method, scope["path"], status, seconds, _digest(scope))
+                if status >= 400:
+                    _audit_refusal(host, scope, f"{method} {route}", status)
                 request_id.reset(token)
+                caller_name.reset(named)
+
+
+def _audit_refusal(host: Host, scope: Scope, route: str, status: int) -> None:
+    """For a caller who was turned away, and a call that ended before its skill ran."""
+    state, names = scope.get("state", {}), scope.get("path_params", {})
+    if status == 499 or getattr(state.get("acts"), "audited", False):
+        return
+    skill = None
+    if "/v1/skills/" in route and {"namespace", "name"} <= names.keys():
+        skill = f"{names['namespace']}/{names['name']}"
+    if status in (401, 403) or state.get("identifying") or (skill and scope["method"] == "POST"):
+        who = {"caller": state.get("token"), "address": address_of(scope)}
+        what = {"route": route, "skill": skill, "digest": _digest(scope) or None}
+        host.services.audit.record("refusal", "refused", **who, **what, status=status)
 
 
 def _digest(scope: Scope) -> str:

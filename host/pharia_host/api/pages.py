@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import FileResponse, HTMLResponse, PlainTextResponse
+from fastapi.responses import FileResponse, HTMLResponse, JSONResponse, PlainTextResponse
 
 from pharia_skill.build.libraries import wit_folder
 
@@ -37,6 +37,15 @@ async def ready(host: HostDep) -> Response:
     if fault := await host.fault():
         return PlainTextResponse(fault, 503)
     return PlainTextResponse("ok")
+
+
+@router.get("/.well-known/oauth-protected-resource/mcp", include_in_schema=False)
+async def protected_resource(request: Request, host: HostDep) -> Response:
+    """RFC 9728: an MCP client that gets a 401 asks here where its user can sign in."""
+    if (oidc := host.settings.access.oidc) is None:
+        return PlainTextResponse("This host has no [access.oidc].", 404)
+    resource = f"{request.base_url}mcp"
+    return JSONResponse({"resource": resource, "authorization_servers": [oidc.issuer]})
 
 
 @router.get("/", include_in_schema=False)

@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from fastapi import Depends, Request, params
 from starlette.datastructures import Headers
+from starlette.types import Scope
 
-from ..calls.access import Access, authenticate
+from ..calls.access import Access
 from ..calls.call import MAY_ACT, Acts, Call, refuse_act
+from ..calls.oidc import Authenticator
 from ..calls.runner import Runner
 from ..calls.skill import SkillKind, Target
 from ..catalog.catalog import Catalog
@@ -18,6 +20,7 @@ from ..csi.host import HostCsi
 from ..csi.operations import Services
 from ..errors import Forbidden, InvalidRequest, Overloaded
 from ..jobs.service import Jobs
+from ..telemetry import caller_name
 
 ENDPOINTS: dict[SkillKind, str] = {"function": "run", "message_stream": "message-stream"}
 
@@ -40,6 +43,7 @@ class Host:
     started: asyncio.Task[None]
     supervisor: AskSupervisor | None = None
     """It answers for the host as a whole, if this process is one of several."""
+    authenticator: Authenticator = field(default_factory=Authenticator)
 
     async def find(
         self, call: Call, namespace: str, name: str, kind: SkillKind | None = None
@@ -85,11 +89,19 @@ HostDep = Annotated[Host, Depends(_host)]
 
 
 async def _access(request: Request, host: HostDep) -> Access:
-    access = authenticate(host.settings, request.headers.get("authorization"))
-    request.state.token = access.token
+    request.state.identifying = True
+    authorization = request.headers.get("authorization")
+    access = await host.authenticator.authenticate(host.settings, authorization)
+    request.state.token, request.state.identifying = access.token, False
+    caller_name.set(access.token)
     if access.token is None:
         _refuse_embedding(request.headers, host.settings)
-    return access
+    return replace(access, address=address_of(request.scope))
+
+
+def address_of(scope: Scope) -> str | None:
+    client: tuple[str, int] | None = scope.get("client")
+    return client[0] if client else None
 
 
 def _refuse_embedding(headers: Headers, settings: Settings) -> None:

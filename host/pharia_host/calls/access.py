@@ -151,10 +151,8 @@ class Access:
 
 def authenticate(settings: Settings, authorization: str | None) -> Access:
     """For all but users, whose tokens `oidc` checks."""
-    secret = bearer(authorization).encode()
-    for name, token in settings.access.tokens.items():
-        if hmac.compare_digest(secret, token.secret.get_secret_value().encode()):
-            return _access_of(name, [token], token.allow, settings)
+    if access := own_token(settings, bearer(authorization)):
+        return access
     # Clients such as OpenAI's always send a key, so one is ignored where none is needed.
     if not settings.access.knows_callers:
         admin = settings.loopback and not settings.access.allowed_hosts
@@ -163,7 +161,15 @@ def authenticate(settings: Settings, authorization: str | None) -> Access:
         return Access(Grant(None), Grants.everything(), USES)
     if not authorization:
         raise Unauthorized("This host needs a token: send `Authorization: Bearer TOKEN`.")
-    raise Forbidden("This host does not know that token.")
+    users = " A user's token must be a signed JWT." if settings.access.oidc else ""
+    raise Forbidden(f"This host does not know that token.{users}")
+
+
+def own_token(settings: Settings, secret: str) -> Access | None:
+    for name, token in settings.access.tokens.items():
+        if hmac.compare_digest(secret.encode(), token.secret.get_secret_value().encode()):
+            return _access_of(name, [token], token.allow, settings)
+    return None
 
 
 def bearer(authorization: str | None) -> str:

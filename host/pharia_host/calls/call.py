@@ -96,6 +96,8 @@ class Acts:
     begun: bool = False
     approved: bool = False
     """Whether it has used up an approval. It then runs to its end even if its caller leaves."""
+    audited: bool = False
+    """Whether the audit log has a line about it."""
 
     def failure(self, error: HostError) -> HostError:
         """The error to report, which never invites a retry of a request that has acted."""
@@ -130,6 +132,9 @@ class Call:
     address: str | None = None
     job: str | None = None
     """The id of the job that this call runs."""
+    skill: str | None = None
+    """The one that is running, as `namespace/name`."""
+    digest: str | None = None
     admin: bool = False
     """Whether the caller may read the text of a skill's exception."""
     acts: Acts = field(default_factory=Acts)
@@ -168,9 +173,9 @@ class Call:
         self.cancelled.wait(min(seconds, self.deadline - time.monotonic(), threading.TIMEOUT_MAX))
         self.check()
 
-    async def announce(self, operation: str, request: object) -> None:
-        """Every act comes through here before it happens."""
-        for listener in self.acts.listeners:
+    async def announce(self, operation: str, request: object, *last: ActListener) -> None:
+        """Every act comes through here before it happens. `last` listen after all the others."""
+        for listener in (*self.acts.listeners, *last):
             await listener(self, operation, request)
         self.check()
         self.acts.begun = True

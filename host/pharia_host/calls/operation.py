@@ -31,6 +31,9 @@ class HostOperation(Generic[Service]):
     """In bytes, where a small request can have a large result. It bounds what a batch holds."""
     acts: Callable[[Any], bool] = lambda request: False
     """Whether the request may change something, so that it must not be repeated unasked."""
+    audited: Callable[[Any], dict[str, Any]] = lambda request: {}
+    """What the audit log says of a request that acts: names, and nothing of its content."""
+    audited_result: Callable[[Any], dict[str, Any]] = lambda result: {}
     admin_only: bool = False
     """On the `/csi` routes. A skill may always ask."""
 

@@ -30,9 +30,10 @@ from ..caller import Caller
 from ..config.limits import Limits
 from ..errors import HostError, InvalidRequest, ShuttingDown, TooLarge, Unavailable
 from ..json_text import discard, keep, read_json_apart
-from ..telemetry import Metrics, skill_digest
+from ..telemetry import Metrics, caller_name, skill_digest
 from ..workers.pool import Workers
 from .access import Grants
+from .audit import AuditLog
 from .call import ActRefused, Call, DetailBudget, Interrupted
 from .output import Event, Outbox, Prints
 from .skill import (
@@ -76,8 +77,9 @@ class Runner:
         tracer: Tracer,
         workers: Workers,
         capacity: Capacity,
+        audit: AuditLog,
     ) -> None:
-        self._workers = workers
+        self._workers, self._audit = workers, audit
         self._limits, self._grants, self._open_csi = limits, grants, open_csi
         self._metrics, self._tracer = metrics, tracer
         self._places = capacity.queue("running_calls", "waiting_calls")
@@ -139,7 +141,7 @@ class Runner:
         A parent that is a skill waits meanwhile, so this runs in its slot: if it queued for one,
         a host full of parents would stand still. A parent must run only one at a time.
         """
-        with self._reported(target):
+        with self._reported(target, parent):
             output = await self._execute(target, partial(target.skill.run, input), parent)
             if target.skill.kind == "function":
                 await self.read_output(output, discard, parent.caller)
@@ -163,7 +165,7 @@ class Runner:
                 outbox.post(name, data)
 
         async def execute() -> None:
-            with call.answering(), self._reported(target):
+            with call.answering(), self._reported(target, call):
                 work = partial(target.skill.run, input)
                 room = DetailBudget(self._limits.debug_details) if "details" in shown else None
                 parent = dataclasses.replace(call, observer=observe, details=room)
@@ -200,6 +202,8 @@ class Runner:
             time_limit=self._limits.describe("timeout"),
             cancelled=threading.Event(),
             depth=parent.depth + 1,
+            skill=str(target),
+            digest=target.skill.digest,
             tuning=target.skill.tuning if isinstance(target.skill, TunedSkill) else None,
             tuned_calls=set(),
             stand_in=None if parent.depth else parent.stand_in,
@@ -245,7 +249,7 @@ class Runner:
             raise ShuttingDown()
 
     @contextmanager
-    def _reported(self, target: Target) -> Iterator[None]:
+    def _reported(self, target: Target, parent: Call) -> Iterator[None]:
         started, status = time.monotonic(), "runtime_error"
         with self._tracer.start_as_current_span(
             f"skill {target}",
@@ -258,9 +262,11 @@ class Runner:
             record_exception=False,
             set_status_on_exception=False,
         ) as span:
-            outer = skill_digest.set(target.skill.digest)
+            outer, named = skill_digest.set(target.skill.digest), caller_name.set(parent.token)
+            about = {"skill": str(target), "digest": target.skill.digest, "via": parent.skill}
             try:
-                yield
+                with self._audit.outcome_of("call", parent, **about):
+                    yield
                 status = "ok"
             except HostError as error:
                 if isinstance(error, (SkillRaised, SkillMisbehaved)):
@@ -274,6 +280,7 @@ class Runner:
                 seconds = time.monotonic() - started
                 self._metrics.skill_run(target.namespace, target.name, status, seconds)
                 skill_digest.reset(outer)
+                caller_name.reset(named)
 
 
 async def _until_done(thread: asyncio.Future[Any], call: Call) -> None:

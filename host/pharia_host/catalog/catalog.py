@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 
 from cachetools import TTLCache
 
+from ..calls.audit import AuditLog
 from ..calls.skill import NotLoadable, Skill, Target
 from ..config.namespaces import TEST_NAMESPACE, NamespaceSettings
 from ..config.settings import Settings
@@ -46,9 +47,8 @@ class Catalog:
         self._sandbox = sandbox
         self._on_tools = on_tools
         self._on_fetch = on_fetch
-        self._loader = Loader(
-            self._load, SkillCache(settings.skill_cache.memory), Tasks(), on_replaced
-        )
+        cache, audit = SkillCache(settings.skill_cache.memory), AuditLog(settings.audit_log)
+        self._loader = Loader(self._load, cache, Tasks(), on_replaced, audit)
         self.drafts = Drafts(sandbox, self._loader.tasks)
         self._network = NetworkLoop()
         self._store = PulledStore(settings.data_dir / "skills", settings.skill_cache.disk)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from ..calls.audit import AuditLog
 from ..calls.skill import Context, NotLoadable, Skill, SkillDescription, SkillKind, SkillRaised
 from ..errors import HostError, InvalidRequest
 from ..tasks import FaultLog, Once, Tasks
@@ -159,6 +160,7 @@ class Loader:
     cache: SkillCache
     tasks: Tasks
     on_replaced: OnReplaced | None = None
+    audit: AuditLog = AuditLog()
 
 
 @dataclass(frozen=True)
@@ -262,6 +264,7 @@ class Slot:
             if version != self.good:
                 self.good = version
                 log.info("Serving %s from %s.", self.path, version)
+                self._loader.audit.record("load", "ok", skill=self.path, digest=skill.digest)
                 version.keep()
         return skill
 
@@ -275,4 +278,6 @@ class Slot:
             cache.drop(self.path)
         elif self.good is not None and not self.good.durable:
             cache.pin(self.path)
+        if message != self._fault.message:
+            self._loader.audit.record("load", "refused", skill=self.path, digest=version.published)
         self._fault.report(message, self.fallback())

@@ -37,7 +37,7 @@ async def banner(host: Host, url: str) -> str:
         _as_json({"model": next(iter(host.settings.models), "default"), "messages": _GREETING}),
     )
     headers = ""
-    if host.settings.access.tokens and not host.settings.access.no_auth:
+    if host.settings.access.knows_callers and not host.settings.access.no_auth:
         headers += ' -H "Authorization: Bearer $PHARIA_AI_TOKEN"'
     rows = {
         "Device": [inference.device or "none in use"],

@@ -6,6 +6,7 @@ import json
 import logging
 import sys
 import textwrap
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, AsyncExitStack
 from pathlib import Path
@@ -63,7 +64,11 @@ def _collection_argument(command: Command) -> Command:
     return add(command)
 
 
-def _run(flags: dict[str, Any], work: Callable[["Documents"], Awaitable[Result]]) -> Result:
+def _run(
+    flags: dict[str, Any], work: Callable[["Documents"], Awaitable[Result]], **write: str
+) -> Result:
+    """`write` is what the audit log says of a command that changes the index."""
+    from ..calls.audit import AuditLog
     from ..documents.service import Documents
     from ..inference.service import Inference
     from ..telemetry import configure_logging
@@ -81,7 +86,11 @@ def _run(flags: dict[str, Any], work: Callable[["Documents"], Awaitable[Result]]
     configure_logging("warning", "text")
     # It warns of every flaw that it works around, without naming the file.
     logging.getLogger("pypdf").setLevel(logging.CRITICAL)
-    return asyncio.run(main())
+    with AuditLog(settings.audit_log if write else None).command("index", **write) as line:
+        result = asyncio.run(main())
+        if isinstance(result, Counter):
+            line |= {"outcome": "failed" if result["failed"] else "ok", **result}
+        return result
 
 
 def _say(text: str, *, err: bool = False) -> None:
@@ -157,6 +166,8 @@ def add(
             lambda documents: FileIngestion(documents, collection, _warn, show, *options).run(
                 paths
             ),
+            command="index add",
+            collection=str(collection),
         )
     outcomes = ["added", "replaced", "unchanged", *["removed"] * prune]
     outcomes += ["failed"] * bool(counts["failed"])
@@ -304,7 +315,7 @@ def remove(
 
     if [bool(names), everything, index_name is not None].count(True) != 1:
         raise click.UsageError("Give either the names of documents, or --all, or --index NAME.")
-    _run(flags, work)
+    _run(flags, work, command="index remove", collection=str(collection))
 
 
 @index.command()
@@ -325,6 +336,6 @@ def restore(file: Path, **flags: Any) -> None:
     from ..documents.ingestion import counted
 
     with _progress_bar("Restoring"):
-        summaries = _run(flags, lambda documents: documents.restore(file))
+        summaries = _run(flags, lambda documents: documents.restore(file), command="index restore")
     size = counted(sum(summary.documents for summary in summaries), "document")
     _say(f"Restored {size} in {counted(len(summaries), 'collection')}.")

@@ -18,6 +18,7 @@ from fastapi import FastAPI
 
 from ..api.state import Host
 from ..app import check_settings, create_app
+from ..calls.audit import AuditLog
 from ..config.layers import ConfigError
 from ..config.settings import Settings
 from ..errors import HostError
@@ -181,8 +182,9 @@ async def reload_when_asked(
     while await asked.wait():
         asked.clear()
         try:
-            given = await asyncio.to_thread(read)
-            await apply(settings := _reloaded(settings, given))
+            with AuditLog(settings.audit_log).outcome_of("reload", None):
+                given = await asyncio.to_thread(read)
+                await apply(settings := _reloaded(settings, given))
         except HostError as error:
             log.error("The settings were not reloaded, and the old ones stay. %s", error)
         except Exception:
@@ -196,19 +198,20 @@ async def reload_when_asked(
 
 def _reloaded(old: Settings, given: Settings) -> Settings:
     access = old.access.model_copy(
-        update={"tokens": given.access.tokens, "no_auth": given.access.no_auth}
+        update={key: getattr(given.access, key) for key in ("tokens", "oidc", "no_auth")}
     )
     new = old.model_copy(update={"namespaces": given.namespaces, "access": access})
     # A file that is being saved may be empty for a moment.
-    if old.access.tokens and not access.tokens and not access.no_auth:
+    if old.access.knows_callers and not access.knows_callers and not access.no_auth:
         raise ConfigError("They have no token, which would let everyone in. That takes a restart.")
-    check_settings(new)
+    check_settings(new, reloading=True)
     return new
 
 
 async def apply_settings(host: Host, settings: Settings) -> None:
     # At once, since a token that is withdrawn must not wait for skills to compile.
     host.settings = settings
+    host.authenticator.expire_keys()
     host.services.outbound.update(settings)
     await asyncio.wait([host.started])
     await host.catalog.update(settings)

@@ -67,6 +67,18 @@ class Role(Section):
     admin: bool = False
     namespaces: list[str] = []
 
+    @field_validator("claims", mode="before")
+    @classmethod
+    def _dotted(cls, given: Any) -> Any:
+        """TOML reads `realm.roles = "a"` as a table in a table."""
+        if not isinstance(given, dict):
+            return given
+        flat = {}
+        for name, value in given.items():
+            inner = cls._dotted(value) if value and isinstance(value, dict) else None
+            flat |= {f"{name}.{k}": v for k, v in inner.items()} if inner else {name: value}
+        return flat
+
     @model_validator(mode="after")
     def _has_one_scope(self) -> Self:
         return _with_one_scope(self)
@@ -189,6 +201,7 @@ class Settings(Section):
 
     log_level: Literal["debug", "info", "warning", "error", "critical"] = "info"
     log_format: Literal["auto", "text", "json"] = "auto"
+    audit_log: Path | None = None
     metrics_address: Address | None = "127.0.0.1:9000"
     otel_endpoint: str | None = None
     otel_sampling_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
@@ -230,7 +243,7 @@ class Settings(Section):
         level = next((item for item in given.split(",") if "=" not in item), "info").strip().lower()
         return {"trace": "debug", "warn": "warning", "off": "critical"}.get(level, level)
 
-    @field_validator("metrics_address", "otel_endpoint", "index_url", "store_url", mode="before")
+    @field_validator("audit_log", "metrics_address", "otel_endpoint", "index_url", "store_url", mode="before")
     @classmethod
     def _empty_means_off(cls, given: Any) -> Any:
         return given or None

@@ -22,9 +22,10 @@ from pharia_skill.csi import (
 )
 from pharia_skill.csi.inference.streams import ChatEvents, CompletionEvents
 
+from ..calls.audit import new_act
 from ..calls.call import Call
 from ..calls.operation import HostOperation
-from ..errors import InvalidRequest, TooLarge
+from ..errors import Forbidden, InvalidRequest, TooLarge
 from ..tasks import run_all
 from .observation import Observation
 from .operations import HOST_OPERATIONS, Services
@@ -43,7 +44,7 @@ class HostCsi:
         """Nothing runs unless all is granted, and the first failure cancels the rest."""
         operation = HOST_OPERATIONS[name]
         for request in requests:
-            operation.grant(self.call.grants, request)
+            self._require_grant(operation, request)
         if parts := operation.parts:
             self._check_size(sum(len(getattr(request, parts)) for request in requests), parts)
         self._check_size(len(requests), "requests")
@@ -69,7 +70,7 @@ class HostCsi:
 
     async def stream(self, name: str, request: object) -> AsyncGenerator[Any, None]:
         operation = HOST_OPERATIONS[name]
-        operation.grant(self.call.grants, request)
+        self._require_grant(operation, request)
         with Observation(self.services, self.call, operation.name, request) as observation:
             events = await operation.handler(self.services, self.call, request)
             async with aclosing(events):
@@ -80,10 +81,44 @@ class HostCsi:
     async def _answer(self, operation: HostOperation[Services], request: object) -> Any:
         with Observation(self.services, self.call, operation.name, request) as observation:
             if operation.acts(request):
-                await self.call.announce(operation.name, request)
-            result = await operation.handler(self.services, self.call, request)
+                result = await self._act(operation, request)
+            else:
+                try:
+                    result = await operation.handler(self.services, self.call, request)
+                except Forbidden:
+                    self._record_refusal(operation)
+                    raise
             observation.saw(result)
             return result
+
+    async def _act(self, operation: HostOperation[Services], request: object) -> Any:
+        call, audit = self.call, self.services.audit
+        if audit.file is None:
+            await call.announce(operation.name, request)
+            return await operation.handler(self.services, call, request)
+        about = {"act": new_act(), "namespace": call.namespace, **operation.audited(request)}
+        with audit.outcome_of(operation.name, call, **about) as line:
+            await call.announce(
+                operation.name,
+                request,
+                lambda *_: audit.require(operation.name, "started", call, **about),
+            )
+            result = await operation.handler(self.services, call, request)
+            line |= operation.audited_result(result)
+            return result
+
+    def _require_grant(self, operation: HostOperation[Services], request: object) -> None:
+        try:
+            operation.grant(self.call.grants, request)
+        except Forbidden:
+            self._record_refusal(operation)
+            raise
+
+    def _record_refusal(self, operation: HostOperation[Services]) -> None:
+        """A skill may catch it, so that its call would show nothing."""
+        if self.call.depth:
+            audit = self.services.audit
+            audit.record("refusal", "refused", self.call, status=403, operation=operation.name)
 
     def _check_size(self, size: int, what: str) -> None:
         limits = self.services.settings.limits

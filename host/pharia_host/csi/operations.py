@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Never
 
 from opentelemetry.trace import Tracer
@@ -11,6 +12,7 @@ from pharia_skill.csi.skills import SkillRequest, SkillResult, User
 from pharia_skill.csi.wire import dumps
 
 from ..admission import Capacity
+from ..calls.audit import AuditLog
 from ..calls.call import Call
 from ..calls.operation import HostOperation, Service, needs_no_grant
 from ..calls.runner import FindSkill
@@ -52,6 +54,10 @@ class Services:
     capacity: Capacity
     call_skill: Callable[[Call, SkillRequest], Awaitable[SkillResult]] = _no_skills
     find_skill: FindSkill = _no_skills
+
+    @cached_property
+    def audit(self) -> AuditLog:
+        return AuditLog(self.settings.audit_log)
 
 
 def _served_by(

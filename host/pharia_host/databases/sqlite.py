@@ -99,6 +99,13 @@ class SqliteFile:
                     db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
                     db.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
 
+    def compact(self) -> None:
+        """Write the file anew, since SQLite leaves copies of rows behind when it moves them."""
+        with self.transaction() as db:
+            db.commit()
+            db.execute("VACUUM")
+        self.checkpoint()
+
     def _go_idle(self) -> None:
         self.checkpoint()
         self.close()
@@ -192,6 +199,7 @@ class SqliteFile:
         db.execute("PRAGMA foreign_keys = ON")
         # Some builds default to less, with which a commit may not outlast a power cut.
         db.execute("PRAGMA synchronous = FULL")
+        db.execute("PRAGMA secure_delete = ON")
         db.execute(f"PRAGMA journal_size_limit = {64 << 20}")
         if new := is_new():
             db.execute(f"PRAGMA page_size = {self._page_size}")

@@ -366,7 +366,7 @@ def _check_search(request: SearchRequest, limits: Limits) -> None:
 def how_to_add(collection: Collection, settings: Settings) -> str:
     """Names the command that fills this host's index. It comes last, to be easily copied."""
     command = ["pharia-host", "index", "add", str(collection)]
-    if settings.access.tokens:
+    if settings.access.knows_callers:
         # Whoever holds a token need not be someone who may know the machine's paths.
         return f"With the host's settings, its operator can run: {shlex.join(command)} FOLDER"
     skills = [found.directory for found in settings.namespaces.values() if found.directory]

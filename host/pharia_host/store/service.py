@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from pharia_skill.csi.numerals import loads
-from pharia_skill.csi.store import StoreRequest, StoreResult, version_of
+from pharia_skill.csi.store import PAGE, RESERVED, StoreRequest, StoreResult, version_of
 from pharia_skill.csi.wire import dumps
 
+from ..calls.audit import AuditLog
 from ..calls.call import Call
 from ..calls.operation import HostOperation, needs_no_grant
 from ..config.settings import Settings
@@ -26,6 +27,7 @@ LEASE_SECONDS = 1.0
 class KeyValueStore:
     def __init__(self, settings: Settings) -> None:
         self._limits = settings.limits
+        self.audit = AuditLog(settings.audit_log)
         self._tables = StoreTables(settings)
         self._leases = _Leases()
         # Apart, so that a read never queues behind writes that wait for the disk.
@@ -38,8 +40,10 @@ class KeyValueStore:
         self._tables.close()
 
     async def answer(self, namespace: str, request: StoreRequest) -> StoreResult:
-        _check_name(namespace, "namespace")
-        _check_name(request.key, "key")
+        check_name(namespace, "namespace")
+        if request.action == "list":
+            return await self._list(namespace, request)
+        check_name(request.key, "key")
         if request.action == "get":
             return await self._read(namespace, request.key)
         if request.action == "set":
@@ -52,6 +56,15 @@ class KeyValueStore:
             return await self._write(namespace, request, request.version)
         finally:
             self._leases.finish((namespace, request.key), request.version)
+
+    async def _list(self, namespace: str, request: StoreRequest) -> StoreResult:
+        for key in filter(None, (request.key, request.after)):
+            check_name(key, "key")
+        if not 0 < request.limit <= PAGE:
+            raise InvalidRequest(f"A page holds 1 to {PAGE:,} keys, not {request.limit}.")
+        page = (namespace, request.key, request.after, request.limit, RESERVED)
+        loop = asyncio.get_running_loop()
+        return StoreResult(await loop.run_in_executor(self._readers, self._tables.keys, *page))
 
     async def _begin(self, namespace: str, key: str) -> StoreResult:
         await self._leases.acquire((namespace, key))
@@ -82,7 +95,7 @@ class KeyValueStore:
         return StoreResult(written=written)
 
 
-def _check_name(name: str, what: str) -> None:
+def check_name(name: str, what: str) -> None:
     try:
         # PostgreSQL's text cannot hold NUL.
         valid = 0 < len(name.encode()) <= _LONGEST_KEY and "\0" not in name
@@ -149,8 +162,8 @@ class _Leases:
 
 async def _answer(store: KeyValueStore, call: Call, request: StoreRequest) -> StoreResult:
     ask = partial(store.answer, call.namespace)
-    if approvals.is_ledger_key(request.key):
-        return await approvals.answer(ask, call, request)
+    if request.key.startswith(approvals.PREFIX) and request.action != "list":
+        return await approvals.answer(ask, store.audit, call, request)
     return await ask(request)
 
 
@@ -163,6 +176,7 @@ OPERATIONS: list[HostOperation[KeyValueStore]] = [
         in_turn=True,
         result_size=lambda result: len(dumps(result.value)),
         acts=lambda request: request.action in ("set", "commit"),
+        audited=lambda request: {"action": "delete" if request.value is None else "write"},
         admin_only=True,
     )
 ]

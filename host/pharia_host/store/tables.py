@@ -40,6 +40,8 @@ _POSTGRES_NOW = "extract(epoch FROM clock_timestamp())::float8"
 _ENTRY = "FROM pharia_store WHERE namespace = ? AND key = ?"
 _EXPIRED = "FROM pharia_store WHERE namespace = ? AND expires <= ?"
 _ENTRIES_AT_ONCE = 50
+# No key is longer, so every key with a prefix lies between that and the prefix followed by this.
+_LAST = "\U0010ffff" * 256
 _BACKUPS = Backups("the store", "pharia_store_format", "pharia-host store backup")
 
 
@@ -51,12 +53,13 @@ class StoreTables:
         self._database: Database
         if url := settings.store_url or settings.index_url:
             self._database = _postgres(url, "store-url" if settings.store_url else "index-url")
-            self._now = _POSTGRES_NOW
+            # Its own order follows a language, in which keys with one prefix are not adjacent.
+            self._now, self._key = _POSTGRES_NOW, 'key COLLATE "C"'
         else:
             file = settings.data_dir / "store.sqlite"
             check = functools.partial(_require_format, where=str(file))
             self._database = SqliteFile(file, "The store", "pharia_store_format", _create, check)
-            self._now = _SQLITE_NOW
+            self._now, self._key = _SQLITE_NOW, "key"
 
     def close(self) -> None:
         self._database.close()
@@ -66,6 +69,41 @@ class StoreTables:
             sql = f"SELECT value {_ENTRY} AND (expires IS NULL OR expires > {self._now})"
             row = first(db.execute(sql, (namespace, key)))
         return row[0] if row else None
+
+    def namespaces(self) -> list[str]:
+        """Those that were ever written to."""
+        with self._database.transaction() as db:
+            return sorted(name for (name,) in db.execute("SELECT namespace FROM pharia_store_usage"))
+
+    def keys(
+        self, namespace: str, prefix: str, after: str, limit: int, hidden: str | None = None
+    ) -> list[str]:
+        """One page, in the order of code points, without the keys that begin with `hidden`."""
+        key = self._key
+        sql = f"""SELECT key FROM pharia_store WHERE namespace = ? AND {key} BETWEEN ? AND ?
+            AND key <> ? AND substr(key, 1, ?) <> ? AND (expires IS NULL OR expires > {self._now})
+            ORDER BY {key} LIMIT ?"""
+        hiding = (len(hidden), hidden) if hidden else (1, "")
+        parameters = (namespace, max(prefix, after), prefix + _LAST, after, *hiding, limit)
+        with self._database.transaction() as db:
+            return [found for (found,) in db.execute(sql, parameters)]
+
+    def erase(self, namespace: str, keys: Iterable[str], prefixes: Iterable[str]) -> int:
+        """Delete in one transaction, with all that has expired. Gives the number of entries."""
+        ranges = [(key, key) for key in keys] + [(prefix, prefix + _LAST) for prefix in prefixes]
+        matching = f"FROM pharia_store WHERE namespace = ? AND {self._key} BETWEEN ? AND ?"
+        erased = 0
+        with self._database.transaction(write=True) as db:
+            self._begin_write(db, namespace)
+            for ends in ranges:
+                parameters = (namespace, *ends)
+                count, size = first(db.execute(f"SELECT count(*), sum(size) {matching}", parameters))
+                db.execute(f"DELETE {matching}", parameters)
+                _count(db, namespace, -(size or 0))
+                erased += count
+        if isinstance(self._database, SqliteFile):
+            self._database.compact()
+        return erased
 
     def write(
         self, namespace: str, key: str, value: str | None, ttl: float | None, version: str | None
@@ -168,7 +206,13 @@ def _postgres(url: str, setting: str) -> Database:
             f"{setting} needs the package {error.name}. "
             "Install pharia-local with its `cluster` extra."
         ) from None
-    check = functools.partial(_require_format, where=f"PostgreSQL ({setting})")
+
+    def check(db: Transaction) -> None:
+        _require_format(db, f"PostgreSQL ({setting})")
+        # Only for speed, so releases that do not know it can share the store.
+        if first(db.execute("SELECT to_regclass('pharia_store_by_key')")) == (None,):
+            db.execute('CREATE INDEX pharia_store_by_key ON pharia_store (namespace, key COLLATE "C")')
+
     return PostgresDatabase(url, setting, "The store", "pharia_store_format", _create, check)
 
 

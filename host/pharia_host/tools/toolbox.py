@@ -270,7 +270,15 @@ async def _invoke_tool(tools: Toolbox, call: Call, request: InvokeRequest) -> To
 
 
 OPERATIONS: list[HostOperation[Toolbox]] = [
-    HostOperation("invoke_tool", _invoke_tool, "tools", needs_no_grant, acts=lambda _: True),
+    HostOperation(
+        "invoke_tool",
+        _invoke_tool,
+        "tools",
+        needs_no_grant,
+        acts=lambda _: True,
+        audited=lambda request: {"tool": request.name},
+        audited_result=lambda result: {"outcome": "failed"} if isinstance(result, ToolError) else {},
+    ),
     HostOperation(
         "list_tools",
         lambda tools, call, _: tools.list_tools(call.namespace),

@@ -45,6 +45,8 @@ def doer(csi: Csi, input: Input) -> Output:
             csi.search(IndexPath(input.text, "notes", "default"), "a")
         case "chat":
             return chat(csi, **input.inner)
+        case "user":
+            return Output(value=csi.user)
         case "count":
             return Output(value=csi.store.update(input.text, lambda count: (count or 0) + 1))
         case "call":

@@ -9,7 +9,7 @@ async function request(path, options = {}) {
   if (/[^ -~]/.test(token)) throw new Error("The token holds a character that a header cannot carry.");
   const headers = { "Content-Type": "application/json", ...(token && { Authorization: `Bearer ${token}` }) };
   const response = await fetch(path, { ...options, headers }).catch(() => Promise.reject(new Error(DOWN)));
-  if (response.status === 401) throw new Error("This host needs a token. Enter yours at the top.");
+  if (response.status === 401 && !token) throw new Error("This host needs a token. Enter yours at the top.");
   if (!response.ok) throw new Error((await response.text()) || `The host answered ${response.status}.`);
   return response;
 }
