@@ -26,7 +26,9 @@ def lines(file):
 
 
 def write(file, room):
-    return subprocess.Popen([sys.executable, "-c", WRITER, file, str(room)], stderr=-3)
+    return subprocess.Popen(
+        [sys.executable, "-c", WRITER, file, str(room)], stderr=subprocess.DEVNULL
+    )
 
 
 def test_the_file_may_be_moved_or_cut_at_any_time(tmp_path):

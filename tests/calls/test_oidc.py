@@ -15,6 +15,8 @@ from pharia_host.errors import Forbidden, Unauthorized, Unavailable
 from pharia_skill import User
 from tests.support.providers import AUDIENCE, running_provider
 
+pytestmark = pytest.mark.anyio
+
 SECRET = "ey-looks.like-a.token-of-a-user"
 ROLES = {
     "agents": {"claims": {"groups": "support"}, "namespaces": ["desk"]},

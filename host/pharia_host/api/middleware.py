@@ -126,7 +126,7 @@ def _audit_refusal(host: Host, scope: Scope, route: str, status: int) -> None:
     if status in (401, 403) or state.get("identifying") or (skill and scope["method"] == "POST"):
         who = {"caller": state.get("token"), "address": address_of(scope)}
         what = {"route": route, "skill": skill, "digest": _digest(scope) or None}
-        host.services.audit.record("refusal", "refused", **who, **what, status=status)
+        host.services.audit.record("refusal", "refused", None, **who, **what, status=status)
 
 
 def _digest(scope: Scope) -> str:

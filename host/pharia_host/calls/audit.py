@@ -115,7 +115,7 @@ class AuditLog:
             return
         # A pipe that nobody reads must fail a write, and not hold up the event loop.
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK
-        with open(os.open(self.file, flags, 0o640), "ab", buffering=0) as file:
+        with os.fdopen(os.open(self.file, flags, 0o640), "ab", buffering=0) as file:
             if (written := file.write(line) or 0) < len(line):
                 # The part would spoil the next line.
                 file.truncate(file.tell() - written)

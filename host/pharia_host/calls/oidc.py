@@ -31,7 +31,10 @@ _CLOCK_SKEW = 5
 _LARGEST_DOCUMENT = 1 << 20
 _JWT = re.compile(r"ey[\w-]+\.[\w-]+\.[\w-]*", re.ASCII)
 # With a shared secret, whoever can check a token could also make one.
-_ALGORITHMS = ("EdDSA", *(f"{kind}{bits}" for kind in ("RS", "PS", "ES") for bits in (256, 384, 512)))
+_ALGORITHMS = (
+    "EdDSA",
+    *(f"{kind}{bits}" for kind in ("RS", "PS", "ES") for bits in (256, 384, 512)),
+)
 _FAULTS: dict[type[Exception], str] = {
     jwt.ExpiredSignatureError: "it has expired",
     jwt.ImmatureSignatureError: "it is not valid yet",

@@ -6,7 +6,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -160,7 +160,7 @@ class Loader:
     cache: SkillCache
     tasks: Tasks
     on_replaced: OnReplaced | None = None
-    audit: AuditLog = AuditLog()
+    audit: AuditLog = field(default_factory=AuditLog)
 
 
 @dataclass(frozen=True)

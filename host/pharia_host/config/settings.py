@@ -73,7 +73,7 @@ class Role(Section):
         """TOML reads `realm.roles = "a"` as a table in a table."""
         if not isinstance(given, dict):
             return given
-        flat = {}
+        flat: dict[str, Any] = {}
         for name, value in given.items():
             inner = cls._dotted(value) if value and isinstance(value, dict) else None
             flat |= {f"{name}.{k}": v for k, v in inner.items()} if inner else {name: value}
@@ -243,7 +243,9 @@ class Settings(Section):
         level = next((item for item in given.split(",") if "=" not in item), "info").strip().lower()
         return {"trace": "debug", "warn": "warning", "off": "critical"}.get(level, level)
 
-    @field_validator("audit_log", "metrics_address", "otel_endpoint", "index_url", "store_url", mode="before")
+    @field_validator(
+        "audit_log", "metrics_address", "otel_endpoint", "index_url", "store_url", mode="before"
+    )
     @classmethod
     def _empty_means_off(cls, given: Any) -> Any:
         return given or None

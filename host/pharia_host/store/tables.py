@@ -73,7 +73,9 @@ class StoreTables:
     def namespaces(self) -> list[str]:
         """Those that were ever written to."""
         with self._database.transaction() as db:
-            return sorted(name for (name,) in db.execute("SELECT namespace FROM pharia_store_usage"))
+            return sorted(
+                name for (name,) in db.execute("SELECT namespace FROM pharia_store_usage")
+            )
 
     def keys(
         self, namespace: str, prefix: str, after: str, limit: int, hidden: str | None = None
@@ -97,7 +99,9 @@ class StoreTables:
             self._begin_write(db, namespace)
             for ends in ranges:
                 parameters = (namespace, *ends)
-                count, size = first(db.execute(f"SELECT count(*), sum(size) {matching}", parameters))
+                count, size = first(
+                    db.execute(f"SELECT count(*), sum(size) {matching}", parameters)
+                )
                 db.execute(f"DELETE {matching}", parameters)
                 _count(db, namespace, -(size or 0))
                 erased += count
@@ -211,7 +215,9 @@ def _postgres(url: str, setting: str) -> Database:
         _require_format(db, f"PostgreSQL ({setting})")
         # Only for speed, so releases that do not know it can share the store.
         if first(db.execute("SELECT to_regclass('pharia_store_by_key')")) == (None,):
-            db.execute('CREATE INDEX pharia_store_by_key ON pharia_store (namespace, key COLLATE "C")')
+            db.execute(
+                'CREATE INDEX pharia_store_by_key ON pharia_store (namespace, key COLLATE "C")'
+            )
 
     return PostgresDatabase(url, setting, "The store", "pharia_store_format", _create, check)
 

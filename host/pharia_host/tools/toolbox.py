@@ -277,7 +277,9 @@ OPERATIONS: list[HostOperation[Toolbox]] = [
         needs_no_grant,
         acts=lambda _: True,
         audited=lambda request: {"tool": request.name},
-        audited_result=lambda result: {"outcome": "failed"} if isinstance(result, ToolError) else {},
+        audited_result=lambda result: (
+            {"outcome": "failed"} if isinstance(result, ToolError) else {}
+        ),
     ),
     HostOperation(
         "list_tools",
