@@ -13,8 +13,8 @@ test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Needs docker-registry, oras, cosign, PostgreSQL with pgvector, llama-server, ollama, chromium,
-# openapi-python-client, ip and unshare on PATH. .ci/run shows where they come from. The first run
-# compiles llama.cpp, for some minutes.
+# openapi-python-client, node, ip and unshare on PATH, and oidc-provider on NODE_PATH. .ci/run shows
+# where they come from. The first run compiles llama.cpp, for some minutes.
 test-services: .venv/dev.installed .venv/gguf.installed
 	$(BIN)/pytest -m services
 

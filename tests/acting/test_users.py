@@ -69,6 +69,18 @@ def test_a_skill_and_those_that_it_calls_see_the_user(acting, provider):
     assert ann["Authorization"][7:] not in acting.log()
 
 
+def test_a_job_runs_as_its_user_and_is_theirs_alone(acting, provider):
+    ann, bob = (provider.as_user(name, "staff") for name in ("ann", "bob"))
+    accepted = acting.run("built", {"do": "user"}, headers=ann | {"Prefer": "respond-async"})
+    place = accepted.headers["location"]
+    output = eventually(lambda: acting.http.get(place, headers=ann).json()["output"])
+    assert output["value"] == {"id": "ann", "groups": ["staff"]}
+    assert {acting.http.get(place, headers=who).status_code for who in (bob, AS_BOB)} == {404}
+    lines = [(x["event"], x["job"], x["caller"], x["address"]) for x in audited(acting, accepted)]
+    who = accepted.json()["id"], f"{provider.issuer}#ann", "127.0.0.1"
+    assert sorted(lines) == [("call", *who), ("job", *who)]
+
+
 def test_each_refusal_has_one_line(acting, provider):
     expired = {"Authorization": f"Bearer {provider.token('ann', exp=1)}"}
     for skill, headers, status, caller in [

@@ -81,7 +81,7 @@ async def get_job(id: str, host: HostDep, access: AccessDep) -> Response:
 @router.delete("/{id}", response_model=SkillJob)
 async def cancel_job(id: str, host: HostDep, access: AccessDep) -> Response:
     """Cancel a job. One that has finished stays as it is."""
-    return await _shown(host, await host.jobs.cancel(await host.jobs.get(access, id)))
+    return await _shown(host, await host.jobs.cancel(access, await host.jobs.get(access, id)))
 
 
 def prefers_job(headers: Headers) -> bool:

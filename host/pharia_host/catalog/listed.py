@@ -22,7 +22,7 @@ from ..tasks import FaultLog, Once
 from .builtin import chat_skill
 from .namespace import OnTools, SkillType, unknown_skill
 from .slot import Loader, Slot, Version
-from .sources import ComponentSource, NetworkLoop, PulledStore, PulledVersion
+from .sources import ComponentSource, NetworkLoop, PulledStore, PulledVersion, Unsigned
 
 log = logging.getLogger(__name__)
 
@@ -294,6 +294,8 @@ class ListedNamespace:
             version = await self._source.newest(entry)
         except Unavailable as error:
             message = f"The skill '{slot.path}' cannot be fetched. {error}"
+            if isinstance(error, Unsigned) and message != tracked.unreachable.message:
+                self._loader.audit.record("load", "refused", skill=slot.path, digest=error.digest)
             tracked.unreachable.report(message, slot.fallback())
             return
         tracked.unreachable.clear(f"The skill '{slot.path}' can be fetched again.")

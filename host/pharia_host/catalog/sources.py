@@ -222,6 +222,10 @@ class PulledVersion:
         return f"{self.reference} ({(self.published or self.digest)[:19]})"
 
 
+class Unsigned(Unavailable):
+    digest: str
+
+
 class RegistrySource:
     def __init__(
         self,
@@ -307,11 +311,13 @@ class RegistrySource:
     async def _proof(self, reference: Reference, manifest: Manifest) -> Record:
         bundle = await self._network.run(self._registry.signature(reference, manifest, self._keys))
         if bundle is None:
-            raise RegistryError(
+            unsigned = Unsigned(
                 f"{reference} ({manifest.digest[:19]}) is signed by none of the keys in "
                 f"`namespaces.{self._namespace}.trusted-keys`. Sign it with "
                 "`pharia-skill publish --key`, or with cosign 3."
             )
+            unsigned.digest = manifest.digest
+            raise unsigned
         return {"signed": manifest.content.hex(), "signature": bundle.hex()}
 
     def _proves(self, record: Record, layer: Descriptor) -> bool:

@@ -18,6 +18,7 @@ from opentelemetry.propagate import extract
 from ..admission import Capacity
 from ..caller import Caller
 from ..calls.access import restore
+from ..calls.audit import AuditLog
 from ..calls.call import ActRefused, Call, refuse_act
 from ..calls.held import COPIES
 from ..calls.runner import Runner
@@ -225,6 +226,17 @@ class Executor:
                     prepared = prepared or await self._prepare(job, call, stack)
             except HostError as error:
                 log.warning("The job %s is not run: %s", job.id, error)
+                who = {
+                    "caller": json.loads(job.owner),
+                    "address": origin["identity"].get("address"),
+                }
+                what = {
+                    "job": job.id,
+                    "skill": f"{job.namespace}/{job.skill}",
+                    "digest": job.digest,
+                }
+                audit = AuditLog(self._settings().audit_log)
+                audit.record("refusal", "refused", None, **who, **what, status=error.status)
                 raise
             return await self._runner.run(prepared.target, prepared.input, call)
 

@@ -12,6 +12,7 @@ from opentelemetry.propagate import inject
 
 from ..admission import Capacity
 from ..calls.access import Access
+from ..calls.audit import AuditLog
 from ..calls.call import Call, refuse_act
 from ..calls.runner import Runner
 from ..calls.skill import Target
@@ -53,6 +54,7 @@ class Jobs:
         self._threads = ThreadPoolExecutor(4, "jobs-ask")
         self._tasks = Tasks()
         self._waits: Shared[Job] = Shared()
+        self._audit = AuditLog(settings.audit_log)
         self._copying = asyncio.Lock()
 
     async def close(self) -> None:
@@ -90,6 +92,8 @@ class Jobs:
         # Apart from the request, so that a job which is stored as running does run.
         adding = self._tasks.spawn(self._add(job, Prepared(target, input), awaited))
         stored = await asyncio.shield(adding)
+        if stored.id == job.id:
+            self._record("accepted", job, call)
         return stored, stored.id != job.id
 
     async def earlier(self, access: Access, key: Key) -> Job | None:
@@ -112,10 +116,11 @@ class Jobs:
     async def output(self, job: Job) -> bytes:
         return await self._ask(self._queue.output, job)
 
-    async def cancel(self, job: Job) -> Job:
+    async def cancel(self, access: Access, job: Job) -> Job:
         if job.finished is None:
             job = await self._ask(self._queue.cancel, job.id)
             if job.status == "cancelled":
+                self._record("cancelled", job, Call.of(access))
                 self.executor.stop(job.id)
                 self._metrics.job_ended(job.namespace, job.status)
         return job
@@ -149,6 +154,10 @@ class Jobs:
         elif stored.status == "queued":
             self.executor.wake()
         return stored
+
+    def _record(self, outcome: str, job: Job, call: Call) -> None:
+        skill = f"{job.namespace}/{job.skill}"
+        self._audit.record("job", outcome, call, job=job.id, skill=skill, digest=job.digest)
 
     async def _ask(self, method: Callable[..., Result], *arguments: object) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._threads, method, *arguments)
