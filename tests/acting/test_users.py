@@ -94,6 +94,8 @@ def test_each_refusal_has_one_line(acting, provider):
         (line,) = eventually(lambda response=response: audited(acting, response))
         assert (response.status_code, line["status"]) == (status, status)
         assert (line["event"], line["skill"], line.get("caller")) == ("refusal", skill, caller)
+    stream = acting.http.post("/v1/skills/local/missing/debug", json={})
+    assert eventually(lambda: story(acting, stream)) == [("refusal", "refused")]
     caught = acting.run("doer", {"do": "catch", "text": "doer", "inner": {"do": "search"}})
     assert story(acting, caught) == [("refusal", "refused"), ("call", "failed"), ("call", "ok")]
 

@@ -109,8 +109,9 @@ class Reported:
                 if status >= 500:
                     span.set_status(StatusCode.ERROR)
                 _log(method, scope["path"], status, seconds, _digest(scope))
-                if status >= 400:
-                    _audit_refusal(host, scope, f"{method} {route}", status)
+                # A stream has the status 200 even if it is refused.
+                if (meant := scope.get("state", {}).get("refused_with", status)) >= 400:
+                    _audit_refusal(host, scope, f"{method} {route}", meant)
                 request_id.reset(token)
                 caller_name.reset(named)
 

@@ -28,6 +28,7 @@ from .transport import (
     EventStream,
     error_frame,
     error_kind,
+    error_status,
     json_body,
     json_response,
     named_frames,
@@ -104,6 +105,7 @@ class _SkillRequest:
         except CsiError as error:
             # PhariaEngine's clients expect this failure, too, as an event.
             headers = {ERROR_KIND: error_kind(error)}
+            self.request.state.refused_with = error_status(error)
             return Response(error_frame(error, tracebacks), 200, headers, EventStream.media_type)
         events = self.host.runner.stream(target, input, shown, self.call)
         return EventStream(named_frames(events, tracebacks=tracebacks))
