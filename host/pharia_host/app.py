@@ -46,7 +46,6 @@ from .store.service import KeyValueStore
 from .tasks import run_all
 from .telemetry import Metrics, open_tracer
 from .tools.toolbox import Toolbox
-from .tuning.loading import with_tuning
 from .workers.pool import Workers
 
 
@@ -305,9 +304,7 @@ async def open_local_run(
         with closing(Sandbox(settings.limits, settings.cache_dir)) as sandbox:
             try:
                 is_source = file.suffix == ".py" or file.is_dir()  # noqa: ASYNC240
-                skill = await (Drafts(sandbox) if is_source else sandbox).load(file)
-                if tuned:
-                    skill = await with_tuning(skill, file, draft=is_source)
+                skill = await (Drafts(sandbox) if is_source else sandbox).load(file, tuned=tuned)
                 yield LocalRun(services, runner, Target("local", file.stem, skill))
             finally:
                 await runner.close()

@@ -64,6 +64,9 @@ class CallCsi(Csi, Protocol):
     def close(self) -> None:
         """End the call: its work is cancelled, and whoever waits for it gets `Interrupted`."""
 
+    def check_tuning(self) -> None:
+        """Raise unless the models that are served are those that the skill was tuned with."""
+
 
 class Runner:
     """A skill has the `grants` of its own namespace, whoever calls it."""
@@ -225,9 +228,14 @@ class Runner:
             prints.flush()
             thread.exception()
 
+        def begin(context: Context) -> Result:
+            if call.tuning:
+                csi.check_tuning()
+            return work(context)
+
         self._running.add(csi)
         context = Context(call, csi, write, prints.write)
-        thread = loop.run_in_executor(self._threads, contextvars.copy_context().run, work, context)
+        thread = loop.run_in_executor(self._threads, contextvars.copy_context().run, begin, context)
         thread.add_done_callback(finish)
         # A little late, since the loop's clock is coarse and `Call.check` must see the deadline.
         timer = loop.call_later(call.deadline - now + 0.01, csi.close)

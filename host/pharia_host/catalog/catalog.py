@@ -18,13 +18,12 @@ from ..errors import HostError, Unavailable
 from ..sandbox.drafts import Drafts
 from ..sandbox.loader import Sandbox
 from ..tasks import Once, Tasks
-from ..tuning.loading import with_tuning
 from . import copies
 from .builtin import Diagnostics
 from .directory import DirectoryNamespace
 from .listed import ListedNamespace, TeamFile
 from .namespace import Namespace, OnTools, SkillType
-from .slot import FileVersion, Loader, OnReplaced, PublishedSkill, SkillCache, UnknownSkill, Version
+from .slot import FileVersion, Loader, OnReplaced, SkillCache, UnknownSkill, Version, published_as
 from .sources import ComponentSource, FolderSource, NetworkLoop, PulledStore, RegistrySource
 
 log = logging.getLogger(__name__)
@@ -232,8 +231,7 @@ class Catalog:
         skill = await (self.drafts.load(path) if version.draft else self._sandbox.load(path))
         if self._on_fetch is not None:
             self._on_fetch(namespace, name, time.perf_counter() - started)
-        published = PublishedSkill(skill, version.published) if version.published else skill
-        return await with_tuning(published, path, draft=version.draft)
+        return published_as(version.published, skill) if version.published else skill
 
 
 async def keep_tools(*arguments: object) -> None:

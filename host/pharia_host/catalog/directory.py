@@ -12,12 +12,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from pharia_skill import tuning
 from pharia_skill.build import BuildError, collection, discovery
 
 from ..calls.skill import Skill
 from ..tasks import FaultLog
 from .namespace import SkillType, unknown_skill
-from .slot import FileVersion, Loader, Slot, component_file, last_edit
+from .slot import DRAFT_SIZE, FileVersion, Loader, Slot, component_file, last_edit
 
 # File systems keep coarse times, so a file that changed this lately may change again unseen.
 _RECENT_NANOSECONDS = 2_000_000_000
@@ -86,7 +87,8 @@ def draft_stamp(path: Path, last: _DraftStamp | None = None) -> _DraftStamp | No
 
 def _used(path: Path) -> set[Path]:
     try:
-        used = collection.watched(discovery.at(path))
+        source = discovery.at(path)
+        used = collection.watched(source) | {source.tuning, *source.tuning.glob("*")}
     except BuildError:
         used = set(discovery.walk(path)) if path.is_dir() else {path}
     if discovery.is_package(path.parent):
@@ -101,7 +103,8 @@ def _stamp(path: Path, used: set[Path], began: int, *, complete: bool) -> _Draft
     edited = max(last_edit(watched[file].mtime, watched[file].ctime) for file in used)
     identity = hash(frozenset((file, watched[file]) for file in used))
     settled = max(status.ctime for status in watched.values()) < began - _RECENT_NANOSECONDS
-    version = FileVersion(path, edited, identity, draft=True)
+    tuning_size = sum(watched[file].size for file in used if file.parent.suffix == tuning.SUFFIX)
+    version = FileVersion(path, edited, identity, DRAFT_SIZE + tuning_size, draft=True)
     return _DraftStamp(version, watched if complete and settled else None)
 
 

@@ -6,17 +6,25 @@ import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
 from ..calls.audit import AuditLog
-from ..calls.skill import Context, NotLoadable, Skill, SkillDescription, SkillKind, SkillRaised
+from ..calls.skill import (
+    Context,
+    NotLoadable,
+    Skill,
+    SkillDescription,
+    SkillKind,
+    SkillRaised,
+    TunedSkill,
+)
 from ..errors import HostError, InvalidRequest
 from ..tasks import FaultLog, Once, Tasks
 
 # Source is small, but it runs in an instance of the generic component.
-_DRAFT_SIZE = 20 << 20
+DRAFT_SIZE = 20 << 20
 log = logging.getLogger(__name__)
 # A compile can fail for want of memory, so even a refusal is not for ever.
 _REFUSAL_SECONDS = 300
@@ -67,6 +75,12 @@ class PublishedSkill:
         return self.skill.run(input, context)
 
 
+def published_as(digest: str, skill: Skill) -> Skill:
+    if isinstance(skill, TunedSkill):
+        return replace(skill, skill=PublishedSkill(skill.skill, digest))
+    return PublishedSkill(skill, digest)
+
+
 @dataclass(frozen=True)
 class FileVersion:
     """`identity` differs after any change, even one that leaves `modified` as it was."""
@@ -74,7 +88,7 @@ class FileVersion:
     path: Path
     modified: int
     identity: int
-    size: int = _DRAFT_SIZE
+    size: int = DRAFT_SIZE
     draft: bool = False
     durable = False
     published = None

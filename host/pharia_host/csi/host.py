@@ -27,6 +27,7 @@ from ..calls.call import Call
 from ..calls.operation import HostOperation
 from ..errors import Forbidden, InvalidRequest, TooLarge
 from ..tasks import run_all
+from ..tuning.refusal import check_models
 from .observation import Observation
 from .operations import HOST_OPERATIONS, Services
 
@@ -143,6 +144,9 @@ class BlockingCsi(Csi):
             self._csi.call.cancelled.set()
             for future in list(self._pending):
                 future.cancel()
+
+    def check_tuning(self) -> None:
+        self._wait(check_models(self._csi.services.inference, self._csi.call))
 
     def list_tools(self) -> list[Tool]:
         tools: list[Tool] = self._wait(self._csi.one("list_tools"))

@@ -18,6 +18,7 @@ from pharia_skill.csi import (
     ChatResponse,
     Completion,
     CompletionRequest,
+    Decision,
     File,
     Message,
     ToolError,
@@ -85,6 +86,8 @@ class Observation:
             self._summary["status"] = result.status_code
         elif isinstance(result, SkillResult) and result.status:
             self._summary["status"] = result.status
+        if isinstance(result, Assessment | ChatResponse | Decision) and result.sure is not None:
+            self._summary["sure"] = result.sure
         if isinstance(reason := getattr(result, "finish_reason", result), FinishReason):
             self._summary["finish_reason"] = reason.value
         if isinstance(usage := getattr(result, "usage", result), TokenUsage):

@@ -24,6 +24,7 @@ from .checkpoints import (
     fetch_tokenizer,
     fetch_weights,
     tokenizer_file,
+    weights_fingerprint,
 )
 from .decision_model import DecisionModel, read_package
 from .embedding import EmbeddingModel, read_recipe
@@ -67,6 +68,7 @@ class LocalModels:
         self._tasks = Tasks()
         self._models = Once[Model](self._tasks)
         self._prompts = Once[dict[TextKind, str]](self._tasks)
+        self._fingerprints = Once[str](self._tasks)
         self._chunkers = Once[Chunker](self._tasks)
 
     async def model(self, name: str, settings: ModelSettings) -> Model:
@@ -96,6 +98,15 @@ class LocalModels:
             return {} if isinstance(files, Gguf) else read_prompts(files)
 
         return await self._prompts.get(source, lambda: in_background(read))
+
+    async def fingerprint(self, name: str, settings: ModelSettings) -> str:
+        def read() -> str:
+            spec, _ = self.fetch(name, settings)
+            return weights_fingerprint(
+                [spec.gguf] if spec.gguf else sorted(spec.folder.glob("model*.safetensors"))
+            )
+
+        return await self._fingerprints.get(name, lambda: in_background(read))
 
     def fetch(self, name: str, settings: ModelSettings) -> tuple[ModelSpec, Purpose]:
         """Puts a model on disk, without the engine. It blocks."""

@@ -54,6 +54,7 @@ from .encoder_input import TextKind
 from .loading import SAMPLING_KEYS, LocalModels
 from .local import ChatModel
 from .model import ChoicesKey, Model, changed
+from .plan import Window
 from .remote.connection import Connection
 from .remote.model import RemoteModel
 
@@ -213,6 +214,16 @@ class Inference:
             known = fingerprint_of([result.vectors[0] for result in results])
             self._fingerprints[name] = known, now
         return known
+
+    async def fingerprint(self, model: str) -> str:
+        """Of a local model's weights, wherever they lie. A remote model's is empty."""
+        settings = self._resolve(model)
+        return "" if settings.url else await self._local.fingerprint(model, settings)
+
+    async def window(self, model: str) -> Window | None:
+        """Only the context of a local language model is known."""
+        found = await self._model(model)
+        return found.planner.window if isinstance(found, ChatModel) else None
 
     async def rerank(self, request: RerankRequest, caller: Caller) -> Reranking:
         validation.check_reranking(request)

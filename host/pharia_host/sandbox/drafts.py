@@ -24,8 +24,10 @@ from ..calls.skill import (
     Skill,
     SkillAborted,
     SkillRaised,
+    TunedSkill,
 )
 from ..tasks import Once, Tasks, in_background
+from ..tuning.loading import tuning_in_folder
 from .adapters.local import DraftRunner
 from .loader import Sandbox
 
@@ -43,10 +45,13 @@ class Drafts:
         self._importing = asyncio.Semaphore(_IMPORTS_AT_ONCE)
         self._runner: Once[DraftRunner] = Once(tasks or Tasks())
 
-    async def load(self, path: Path) -> Skill:
+    async def load(self, path: Path, *, tuned: bool = True) -> Skill:
         """The skill in a file or a package as it is now. A broken one raises `SkillRaised`."""
         async with self._importing:
-            return await self._load(path.name, *await asyncio.to_thread(_bundle, path))
+            bundle, digest, folder = await asyncio.to_thread(_bundle, path)
+            tuning = await asyncio.to_thread(tuning_in_folder, folder) if tuned else None
+            skill = await self._load(path.name, bundle, digest)
+        return TunedSkill(skill, tuning) if tuning else skill
 
     async def load_bundle(self, name: str, bundle: Bundle, digest: str) -> Skill:
         async with self._importing:
@@ -88,14 +93,14 @@ class Drafts:
             thread.shutdown(wait=False)
 
 
-def _bundle(path: Path) -> tuple[Bundle, str]:
+def _bundle(path: Path) -> tuple[Bundle, str, Path]:
     try:
         sources = collection.collect(discovery.at(path.absolute()))
     except BuildError as error:
         raise SkillRaised(str(error)) from None
     except OSError as error:
         raise SkillRaised(f"Cannot read {path.name}: {error.strerror}.") from None
-    return sources.bundle(), f"draft:{sources.fingerprint()}"
+    return sources.bundle(), f"draft:{sources.fingerprint()}", sources.skill.tuning
 
 
 def _report(step: str) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import logging
 import os
 import re
 import stat
@@ -12,13 +13,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from pharia_skill.tuning import SUFFIX
 from pharia_skill.wasm import Malformed, check_component
 
 from ..admission import Capacity
 from ..calls.call import Call
-from ..calls.skill import Context, NotLoadable, Skill
+from ..calls.skill import Context, NotLoadable, Skill, TunedSkill
 from ..config.limits import Limits
 from ..errors import HostError, Overloaded
+from ..tuning.format import Tuning
+from ..tuning.loading import tuning_in_component
 from . import wasi
 from .adapters import local, pharia
 from .adapters.local import DraftRunner, LocalSkill
@@ -28,6 +32,8 @@ from .native.instance import Instance, Linked
 from .native.linking import Compiled, Interface, link
 from .native.memory import survey
 from .runtime import Runtime
+
+log = logging.getLogger(__name__)
 
 _READS_AT_ONCE = 2
 _START_SECONDS = 10
@@ -61,13 +67,16 @@ class Sandbox:
         """The bytes that count towards `limits.total_skill_memory` now."""
         return self._runtime.budget.used
 
-    async def load(self, path: Path) -> Skill:
+    async def load(self, path: Path, *, tuned: bool = True) -> Skill:
         """Raises `NotLoadable`. Later changes to the file do not affect the result."""
-        compiled, digest = await self._compiled(path)
-        return await asyncio.to_thread(link_skill, self._runtime, compiled, f"sha256:{digest}")
+        compiled, digest, tuning = await self._compiled(path)
+        skill = await asyncio.to_thread(link_skill, self._runtime, compiled, f"sha256:{digest}")
+        if tuned and not tuning and (folder := path.with_suffix(SUFFIX)).is_dir():
+            log.warning("%s was built without %s. Build it again.", path.name, folder.name)
+        return TunedSkill(skill, tuning, embedded=True) if tuned and tuning else skill
 
     async def load_draft_runner(self, path: Path) -> DraftRunner:
-        compiled, _ = await self._compiled(path)
+        compiled, *_ = await self._compiled(path)
         return await asyncio.to_thread(_link_draft_runner, self._runtime, compiled)
 
     def close(self) -> None:
@@ -75,15 +84,19 @@ class Sandbox:
         self._runtime.close()
         self._cache.close()
 
-    async def _compiled(self, path: Path) -> tuple[Compiled, str]:
+    async def _compiled(self, path: Path) -> tuple[Compiled, str, Tuning | None]:
         """A file is held only while it is read or compiled, and not while it waits for either."""
         while True:
             async with self._reading:
-                digest = await asyncio.to_thread(lambda: self._read(path)[1])
+                digest, tuning = await asyncio.to_thread(self._first_read, path)
                 compiled = await asyncio.to_thread(self._cache.get, digest)
             with suppress(_Changed):
                 source = partial(self._read_again, path, digest)
-                return compiled or await self._cache.compile(digest, source), digest
+                return compiled or await self._cache.compile(digest, source), digest, tuning
+
+    def _first_read(self, path: Path) -> tuple[str, Tuning | None]:
+        source, digest = self._read(path)
+        return digest, tuning_in_component(source)
 
     @contextmanager
     def _read_again(self, path: Path, digest: str) -> Iterator[bytes]:

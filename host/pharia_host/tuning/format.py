@@ -3,6 +3,7 @@
 They may come from any registry, so all that serving relies on is checked when they are read.
 """
 
+import base64
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -51,6 +52,8 @@ class TunedCall:
     adapter: bytes | None = None
     """A safetensors file."""
     calibration: Calibration = field(default_factory=Calibration)
+    memo: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+    """What serving has worked out about it, and would take too long for each request."""
 
     @property
     def needs_model(self) -> bool:
@@ -177,7 +180,8 @@ def _call(
 ) -> TunedCall:
     signature, embedder = stored.signature, stored.embedder
     # A fingerprint holds its version, the vectors' length, and then the probes.
-    width = int(embedder.fingerprint.split(":")[1]) if embedder else -1
+    _, width, probes = embedder.fingerprint.split(":") if embedder else ("", "-1", "")
+    base64.b64decode(probes, validate=True)
 
     def array(name: str, *shape: int) -> Floats:
         found = arrays[f"{number}.{name}"]
@@ -189,13 +193,13 @@ def _call(
     for place, pointer in enumerate(stored.heads):
         count = len(signature.choices[pointer])
         heads[pointer] = Head(
-            array(f"{place}.weights", count, width), array(f"{place}.bias", count)
+            array(f"{place}.weights", count, int(width)), array(f"{place}.bias", count)
         )
     examples = None
     if cases := stored.examples:
         if signature.kind == "decide" and not all(isinstance(keys, dict) for _, keys in cases):
             raise BadTuning(f"an example of {signature} has no answers by name")
-        examples = Examples(cases, array("examples", len(cases), width), stored.shown)
+        examples = Examples(cases, array("examples", len(cases), int(width)), stored.shown)
     adapter = files[stored.adapter] if stored.adapter else None
     call = TunedCall(
         signature, stored.model, embedder, heads, examples, adapter, stored.calibration

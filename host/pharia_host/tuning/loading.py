@@ -1,36 +1,32 @@
-"""Gives a skill its tuning: from the folder beside a draft, or from inside a component."""
+"""Reads a skill's tuning: from the folder beside a draft, or from inside a component.
 
-import asyncio
+Both functions block, and raise `NotLoadable` for a tuning that cannot be used.
+"""
+
 from pathlib import Path
 
-from pharia_skill.build import BuildError, discovery
 from pharia_skill.tuning import BadTuning, embedded, read_folder
-from pharia_skill.wasm import Malformed
 
-from ..calls.skill import NotLoadable, Skill, TunedSkill
+from ..calls.skill import NotLoadable
 from .format import Tuning
 
 
-async def with_tuning(skill: Skill, path: Path, *, draft: bool) -> Skill:
-    """`skill` was loaded from `path`. If its tuning cannot be used, it raises `NotLoadable`."""
-    tuning = await asyncio.to_thread(read_tuning, path, draft=draft)
-    return TunedSkill(skill, tuning, embedded=not draft) if tuning else skill
-
-
-def read_tuning(path: Path, *, draft: bool) -> Tuning | None:
-    what, advice = "Its tuning", "Tune the skill again, and build it."
+def tuning_in_folder(folder: Path) -> Tuning | None:
     try:
-        if draft:
-            folder = discovery.at(path.absolute()).tuning
-            what, advice = (
-                f"The tuning {folder.name}",
-                "Tune the skill again, or delete the folder.",
-            )
-            files = read_folder(folder)
-        else:
-            files = embedded(path.read_bytes())
-        return Tuning.read(files) if files else None
-    except (BadTuning, BuildError, Malformed) as error:
-        raise NotLoadable(f"{what} cannot be used: {error}. {advice}") from None
+        return Tuning.read(files) if (files := read_folder(folder)) else None
+    except BadTuning as error:
+        raise NotLoadable(
+            f"The tuning {folder.name} cannot be used: {error}. "
+            "Tune the skill again, or delete that folder."
+        ) from None
     except OSError as error:
-        raise NotLoadable(f"{what} cannot be read: {error.strerror}.") from None
+        raise NotLoadable(f"The tuning {folder.name} cannot be read: {error.strerror}.") from None
+
+
+def tuning_in_component(component: bytes) -> Tuning | None:
+    try:
+        return Tuning.read(files) if (files := embedded(component)) else None
+    except BadTuning as error:
+        raise NotLoadable(
+            f"The component's tuning cannot be used: {error}. Tune and build the skill again."
+        ) from None

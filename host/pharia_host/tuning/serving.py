@@ -1,15 +1,23 @@
 """Answers a skill's `extract` and `decide` calls with what they have learnt."""
 
-import dataclasses
+import asyncio
 import heapq
 import json
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pharia_skill.csi import ChatRequest, ChatResponse, Decision, DecisionRequest, JsonSchema
+from pharia_skill.csi import (
+    Answer,
+    ChatRequest,
+    ChatResponse,
+    Decision,
+    DecisionRequest,
+    JsonSchema,
+)
 from pharia_skill.csi.inference import (
     Assessment,
     ChatEvent,
@@ -29,30 +37,27 @@ from ..errors import PromptTooLong
 from ..inference.model import changed
 from ..inference.service import OPERATIONS as UNTUNED
 from ..inference.service import Inference
+from ..tasks import run_after_first
 from .confidence import Curve
-from .examples import Example, chat_with, decision_with
-from .format import Base, TunedCall, Tuning
+from .examples import Example, chat_with, decision_with, fewer, room_in
+from .format import TunedCall
 from .head import Floats
-from .signature import Request, rejections, signature_of, text_of
+from .refusal import EMBEDDER, adapter_of, base_embedder, base_model, tuned_call
+from .signature import Request, rejections, text_of
 
-EMBEDDER = "embedding"
+__all__ = ["OPERATIONS", "answer", "base_embedder", "base_model", "confidence_of", "embed"]
+
 _TEXTS_AT_ONCE = 256
-
-
-async def base_model(inference: Inference, alias: str) -> Base:
-    return Base(source=inference.source(alias), fingerprint="")
-
-
-async def base_embedder(inference: Inference) -> Base:
-    fingerprint = await inference.embedding_fingerprint(EMBEDDER)
-    return Base(source=inference.source(EMBEDDER), fingerprint=fingerprint)
+_LONGEST_TEXT = 20_000
+_QUESTIONS_AT_ONCE = 16
+_DEEPEST_RANK = 16
 
 
 async def embed(inference: Inference, texts: Sequence[str], caller: Caller) -> Floats:
     """A row for each text, as heads and examples get them."""
     rows: list[list[float]] = []
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        some = [text if text.strip() else "-" for text in texts[start : start + _TEXTS_AT_ONCE]]
+        some = [t.strip()[:_LONGEST_TEXT] or "-" for t in texts[start : start + _TEXTS_AT_ONCE]]
         rows += (await inference.embed(EmbeddingRequest(EMBEDDER, some), caller)).vectors
     return np.array(rows, np.float32)
 
@@ -82,13 +87,25 @@ def confidence_of(reply: ChatResponse | Decision) -> dict[str, float]:
 async def _look_up(
     inference: Inference, tuned: TunedCall, request: Request, caller: Caller, vector: Floats | None
 ) -> tuple[dict[str, list[float]], list[Example]]:
-    """Each head's probabilities, and the examples to show."""
+    """Each head's tempered probabilities, and the examples to show."""
     if not (tuned.heads or tuned.examples):
         return {}, []
-    if vector is None:
-        (vector,) = await embed(inference, [text_of(request)], caller)
-    spreads = {pointer: head.predict(vector).tolist() for pointer, head in tuned.heads.items()}
-    return spreads, tuned.examples.nearest(vector) if tuned.examples else []
+    point = (await embed(inference, [text_of(request)], caller))[0] if vector is None else vector
+    examples, window = tuned.examples if tuned.needs_model else None, None
+    if examples and isinstance(request, ChatRequest):
+        window = await inference.window(request.model)
+
+    def compute() -> tuple[dict[str, list[float]], list[Example]]:
+        spreads = {
+            at: _tempered(tuned, at, head.predict(point).tolist())
+            for at, head in tuned.heads.items()
+        }
+        room = None
+        if window and isinstance(request, ChatRequest):
+            room = room_in(window.length, request, window.default_max_tokens)
+        return spreads, examples.nearest(point, room) if examples else []
+
+    return await asyncio.to_thread(compute)
 
 
 def _tempered(tuned: TunedCall, pointer: str, probabilities: Sequence[float]) -> list[float]:
@@ -104,35 +121,39 @@ async def _decide(
 ) -> Decision:
     spreads, examples = await _look_up(inference, tuned, request, caller, vector)
     pointers = {name: pointer_to("", name) for name in request.questions}
-    # The skill may list the options in another order than they were learnt in.
-    for name, at in pointers.items():
+    # A question that had no labels is answered as it was before the tuning.
+    learnt = {*(tuned.calibration.fields or pointers.values()), *spreads}
+
+    async def ask(name: str) -> tuple[Answer, TokenUsage]:
+        question, at = request.questions[name], pointers[name]
         if at in spreads:
+            # The skill may list the options in another order than they were learnt in.
             keys = [option.value for option in tuned.signature.choices[at]]
             by_key = dict(zip(keys, spreads[at], strict=True))
-            spreads[at] = [by_key[key] for key in request.questions[name].criteria]
-    usage = TokenUsage(0, 0)
-    if left := {n: q for n, q in request.questions.items() if pointers[n] not in spreads}:
-        while True:
+            return question.answer([by_key[key] for key in question.criteria]), TokenUsage(0, 0)
+        adapter = adapter_of(tuned) if at in learnt else None
+        for shown in fewer(examples):
             try:
-                asked = decision_with(changed(request, questions=left), examples)
-                decision = await inference.decide(asked, caller)
+                asked = decision_with(request, name, shown)
+                decision = await inference.decide(asked, caller, adapter=adapter)
                 break
             except PromptTooLong:
-                if not examples:
+                if not shown:
                     raise
-                examples = examples[(len(examples) + 1) // 2 :]
-        spreads |= {pointers[n]: list(a.probabilities.values()) for n, a in decision.items()}
-        usage = decision.usage
-    spreads = {at: _tempered(tuned, at, spread) for at, spread in spreads.items()}
-    verdict = tuned.calibration.judge({at: max(spread) for at, spread in spreads.items()})
-    answers = {}
+        spread = _tempered(tuned, at, list(decision[name].probabilities.values()))
+        return question.answer(spread) if at in learnt else decision[name], decision.usage
+
+    results = await run_after_first(map(ask, pointers), _QUESTIONS_AT_ONCE)
+    answers = {name: answer for name, (answer, _) in zip(pointers, results, strict=True)}
+    verdict = tuned.calibration.judge(
+        {at: max(answers[name].probabilities.values()) for name, at in pointers.items()}
+    )
     for name, at in pointers.items():
-        is_judged = verdict.sure is not None and at in tuned.calibration.fields
-        answers[name] = dataclasses.replace(
-            request.questions[name].answer(spreads[at]),
-            confidence=verdict.confidence[at],
-            sure=at not in verdict.unsure if is_judged else None,
-        )
+        if at in learnt:
+            is_judged = verdict.sure is not None and at in tuned.calibration.fields
+            sure = at not in verdict.unsure if is_judged else None
+            answers[name] = replace(answers[name], confidence=verdict.confidence[at], sure=sure)
+    usage = sum((usage for _, usage in results), TokenUsage(0, 0))
     return Decision(answers, usage, sure=verdict.sure)
 
 
@@ -146,24 +167,27 @@ async def _extract(
     live: bool,
 ) -> AsyncGenerator[ChatEvent, None]:
     spreads, examples = await _look_up(inference, tuned, request, caller, vector)
-    spreads = {at: _tempered(tuned, at, spread) for at, spread in spreads.items()}
     # If only heads answer, asking again would bring the answer that a validator has rejected.
     picks = _ranked(spreads, 0 if tuned.needs_model else rejections(request))
     values = {at: tuned.signature.choices[at][pick].value for at, pick in picks.items()}
     if tuned.needs_model:
-        events = _generate(inference, _pinned(tuned, request, values), examples, caller, live)
+        events = _generate(
+            inference, tuned, _pinned(tuned, request, values), examples, caller, live
+        )
     else:
         whole = values.get("", {name: values[at] for at, name in tuned.signature.fields.items()})
         events = _written(json.dumps(whole, ensure_ascii=False), Assessment(), TokenUsage(0, 0))
     async with aclosing(events):
         async for event in events:
-            if isinstance(event, Assessment):
+            if not isinstance(event, Assessment):
+                yield event
+            elif request.params.confidence:
                 raw = event.confidence | {at: spreads[at][pick] for at, pick in picks.items()}
                 found = tuned.calibration.judge(raw)
                 yield Assessment(
                     found.confidence, event.closed, sure=found.sure, unsure=found.unsure
                 )
-            else:
+            elif request.params.on_limit:
                 yield event
 
 
@@ -172,7 +196,7 @@ def _ranked(spreads: Mapping[str, Sequence[float]], rank: int) -> dict[str, int]
     best: list[tuple[float, list[int]]] = [(1.0, [])]
     for spread in spreads.values():
         longer = ((p * q, [*picks, n]) for p, picks in best for n, q in enumerate(spread))
-        best = heapq.nlargest(min(rank, 16) + 1, longer, key=lambda entry: entry[0])
+        best = heapq.nlargest(min(rank, _DEEPEST_RANK) + 1, longer, key=lambda entry: entry[0])
     return dict(zip(spreads, best[-1][1], strict=True))
 
 
@@ -193,33 +217,36 @@ def _pinned(tuned: TunedCall, request: ChatRequest, values: Mapping[str, Any]) -
 
 async def _generate(
     inference: Inference,
+    tuned: TunedCall,
     request: ChatRequest,
     examples: Sequence[Example],
     caller: Caller,
     live: bool,
 ) -> AsyncGenerator[ChatEvent, None]:
-    events = await inference.chat_stream(chat_with(request, examples), caller, live=live)
-    async with aclosing(events):
-        async for event in events:
-            yield event
+    """A remote model tells its context only by refusing a prompt, before its first event."""
+    for shown in fewer(examples):
+        begun = False
+        try:
+            asked = chat_with(request, shown)
+            events = await inference.chat_stream(
+                asked, caller, live=live, adapter=adapter_of(tuned)
+            )
+            async with aclosing(events):
+                async for event in events:
+                    begun = True
+                    yield event
+            return
+        except PromptTooLong:
+            if begun or not shown:
+                raise
 
 
-async def _written(text: str, *ending: ChatEvent) -> AsyncGenerator[ChatEvent, None]:
-    *before, usage = ending
-    for event in (
-        MessageBegin("assistant"),
-        MessageAppend(text),
-        *before,
-        FinishReason.STOP,
-        usage,
-    ):
+async def _written(
+    text: str, assessment: Assessment, usage: TokenUsage
+) -> AsyncGenerator[ChatEvent, None]:
+    begin = MessageBegin("assistant")
+    for event in (begin, MessageAppend(text), assessment, FinishReason.STOP, usage):
         yield event
-
-
-def _tuned_call(call: Call, request: Request) -> TunedCall | None:
-    if not isinstance(call.tuning, Tuning) or not (signature := signature_of(request)):
-        return None
-    return call.tuning.by_key.get(signature.key)
 
 
 async def _serve_stream(
@@ -230,7 +257,7 @@ async def _serve_stream(
             reply.confidence, reply.closed, sure=reply.sure, unsure=reply.unsure
         )
         return _written(reply.message.content or "", assessment, reply.usage)
-    if not (tuned := _tuned_call(call, request)):
+    if not (tuned := tuned_call(call, request)):
         return await inference.chat_stream(request, call.caller, live=live)
     # A stream's result says whether it is sure, though the request does not ask for confidence.
     if live and tuned.calibration.target is not None:
@@ -241,16 +268,14 @@ async def _serve_stream(
 async def _serve_chat(inference: Inference, call: Call, request: ChatRequest) -> ChatResponse:
     if call.stand_in and (reply := await call.stand_in(call, request)):
         return reply  # type: ignore[no-any-return]
-    events = await _serve_stream(
-        inference, dataclasses.replace(call, stand_in=None), request, live=False
-    )
+    events = await _serve_stream(inference, replace(call, stand_in=None), request, live=False)
     return join_chat([event async for event in events])
 
 
 async def _serve_decision(inference: Inference, call: Call, request: DecisionRequest) -> Decision:
     if call.stand_in and (reply := await call.stand_in(call, request)):
         return reply  # type: ignore[no-any-return]
-    if not (tuned := _tuned_call(call, request)):
+    if not (tuned := tuned_call(call, request)):
         return await inference.decide(request, call.caller)
     return await _decide(inference, tuned, request, call.caller)
 
@@ -261,7 +286,5 @@ _HANDLERS: dict[str, Any] = {
     "decide": _serve_decision,
 }
 OPERATIONS: list[HostOperation[Inference]] = [
-    dataclasses.replace(row, handler=_HANDLERS[row.name])
-    for row in UNTUNED
-    if row.name in _HANDLERS
+    replace(row, handler=_HANDLERS[row.name]) for row in UNTUNED if row.name in _HANDLERS
 ]

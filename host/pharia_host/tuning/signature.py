@@ -23,6 +23,7 @@ from ..constraints.json.cursor import pointer_to
 Request = ChatRequest | DecisionRequest
 
 _UNNAMED = "question"
+_MOST_FIELDS = 256
 _LEVELS = ("0", "1", "2", "3", "4", "5", "6", "7", "8", "9")
 
 
@@ -63,6 +64,8 @@ class Signature(BaseModel, frozen=True):
         if self.kind == "decide":
             return {at: _criteria(self.asked[name]) for at, name in self.fields.items()}
         root = SchemaPlace.of(self.asked)
+        if len(self.fields) > _MOST_FIELDS:
+            return {}
         # Of a union of objects, the fields depend on one another.
         if root.names and any({"anyOf", "oneOf", "if"} & part.keys() for part in root.parts):
             return {}

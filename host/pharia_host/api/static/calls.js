@@ -77,8 +77,10 @@ function parts(call, input) {
   return [json("Request", request ?? undefined), ...attemptParts(attempts), json("Result", result)];
 }
 
-function noteOf({ isOpen, error, finish_reason: reason, status }) {
-  return isOpen ? "not finished" : error ? "failed" : reason === "length" ? "cut off by max_tokens" : status;
+function noteOf({ isOpen, error, finish_reason: reason, status, sure }) {
+  if (isOpen || error) return isOpen ? "not finished" : "failed";
+  if (reason === "length") return "cut off by max_tokens";
+  return sure === undefined ? status : sure ? "sure" : "not sure";
 }
 
 /** The bar is placed by the timeline's CSS variable `--total`. `input` is the run's. */
