@@ -56,12 +56,12 @@ class _TestCsi(BlockingCsi):
             tuned.close()
 
     def _run_batch(self, name: str, requests: Sequence[Any]) -> list[Any]:
-        return (self._tuned() or super())._run_batch(name, requests)
+        return BlockingCsi._run_batch(self._tuned() or self, name, requests)
 
     def _chat_stream(
         self, model: str, messages: list[Message], params: ChatParams
     ) -> ChatStreamResponse:
-        return (self._tuned() or super())._chat_stream(model, messages, params)
+        return BlockingCsi._chat_stream(self._tuned() or self, model, messages, params)
 
     def _tuned(self) -> BlockingCsi | None:
         modules = (frame.f_globals for frame, _ in traceback.walk_stack(None))
@@ -80,4 +80,4 @@ class _TestCsi(BlockingCsi):
         except BuildError:
             return None  # What cannot be built or served cannot have been tuned.
         call = replace(self._csi.call, tuning=tuning, tuned_calls=set())
-        return tuning and BlockingCsi(replace(self._csi, call=call), self._loop)
+        return BlockingCsi(replace(self._csi, call=call), self._loop) if tuning else None

@@ -65,7 +65,8 @@ def _minimize(features: Floats, y: NDArray[np.int_], count: int) -> Floats:
     momentum = (curvature**0.5 - 1) / (curvature**0.5 + 1)
     weights = ahead = np.zeros((count, x.shape[1]), np.float32)
     for _ in range(_MOST_STEPS):
-        gradient: Floats = (softmax(x @ ahead.T).astype(np.float32) - wanted).T @ weighted + ahead
+        gradient: Floats = (softmax(x @ ahead.T).astype(np.float32) - wanted).T @ weighted
+        gradient[:, :-1] += ahead[:, :-1]
         before, weights = weights, ahead - gradient / np.float32(curvature)
         ahead = weights + np.float32(momentum) * (weights - before)
         if np.linalg.norm(gradient) <= _TOLERANCE * np.linalg.norm(weights):
