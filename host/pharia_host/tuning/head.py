@@ -63,7 +63,8 @@ def _minimize(features: Floats, y: NDArray[np.int_], count: int) -> Floats:
     wanted, weighted = np.eye(count, dtype=np.float32)[y], balance * x
     curvature = 1 + float(np.linalg.eigvalsh(x.T @ weighted)[-1]) / 2
     momentum = (curvature**0.5 - 1) / (curvature**0.5 + 1)
-    weights = ahead = np.zeros((count, x.shape[1]), np.float32)
+    weights: Floats = np.zeros((count, x.shape[1]), np.float32)
+    ahead = weights
     for _ in range(_MOST_STEPS):
         gradient: Floats = (softmax(x @ ahead.T).astype(np.float32) - wanted).T @ weighted
         gradient[:, :-1] += ahead[:, :-1]
