@@ -50,6 +50,9 @@ class Adapted(Reference):
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             self.model = peft.get_peft_model(self.model, config).eval()
+        for name, factor in self.model.named_parameters():
+            if "lora_" in name:
+                factor.data = factor.data.bfloat16().float()  # As the trainer stores them.
         self.tensors = peft.get_peft_model_state_dict(self.model)
         self.adapter = Adapter.of(lora.encode(self.tensors, lora.fingerprint(folder), 6 / rank))
 

@@ -26,7 +26,7 @@ def training(model, folder, examples=EXAMPLES):
     ("architecture", "config", "pass_tokens"),
     [
         ("granitemoehybrid", DENSE_GRANITE_4, 2048),
-        ("mistral", {"sliding_window": 8}, 100),
+        ("mistral", {"sliding_window": 8}, 70),
         ("qwen3_moe", {}, 30),
         ("qwen3_5_text", HYBRIDS["qwen3_5_text"], 2048),
     ],
@@ -41,6 +41,7 @@ def test_gradients_equal_those_of_transformers_own_loss(
     found = [parameter.grad for parameter in ours.parameters.values()]
 
     expected = 0
+    ours._model.set_attn_implementation("eager")
     for each in EXAMPLES:
         labels = [token if at in each.chosen else -100 for at, token in enumerate(each.reply)]
         given = torch.tensor([each.prompt + each.reply, [-100] * len(each.prompt) + labels])

@@ -213,6 +213,10 @@ class Example:
     reply: list[int]
     chosen: list[int]
 
+    @property
+    def size(self) -> int:
+        return len(self.prompt) + len(self.reply)
+
 
 @dataclass(frozen=True)
 class Training:

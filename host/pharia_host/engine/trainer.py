@@ -23,7 +23,9 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn import functional
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import Cache
+from transformers.masking_utils import eager_mask
 
 from pharia_skill.disk import atomic_write
 
@@ -42,14 +44,17 @@ from .wire import LENGTH, frame
 
 RANK, ALPHA = 16, 32
 RATE, WARM_UP = 8e-4, 0.1
-BATCH, EPOCHS = 4, 3
-FEWEST_STEPS, MOST_EPOCHS = 40, 10
-"""A few cases are gone through more often, to reach so many steps."""
+BATCH = 4
+STEPS, FEWEST_EPOCHS, MOST_EPOCHS = 160, 2, 10
+"""Few cases are gone through more often than many, to come near so many steps."""
 
 PASS_TOKENS = 2048
 """A batch is split into passes of at most so many tokens, whose activations are all kept."""
 
 SAVE_SECONDS = 30.0
+
+_SHORT = 1024
+"""Up to so many tokens, attention's scores are small enough to keep."""
 
 
 def train(job: Training, report: Callable[[Progress], None]) -> Adapter:
@@ -66,7 +71,7 @@ def train(job: Training, report: Callable[[Progress], None]) -> Adapter:
     # A checkpoint that cannot be read costs only the time to make it again.
     with suppress(OSError, SafetensorError):
         first = trainer.restore(safetensors.torch.load(checkpoint.read_bytes()))
-    sizes = [sum(len(e.prompt) + len(e.reply) for e in batch) for batch in batches]
+    sizes = [sum(e.size for e in batch) for batch in batches]
     began = saved = time.monotonic()
     for step in range(first, len(batches)):
         loss = trainer.step(batches[step], _rate(step, len(batches)))
@@ -85,7 +90,7 @@ def train(job: Training, report: Callable[[Progress], None]) -> Adapter:
 
 def _batches(examples: list[Example]) -> list[list[Example]]:
     steps, generator = math.ceil(len(examples) / BATCH), random.Random(0)
-    epochs = min(max(EPOCHS, math.ceil(FEWEST_STEPS / steps)), MOST_EPOCHS)
+    epochs = min(max(FEWEST_EPOCHS, round(STEPS / steps)), MOST_EPOCHS)
     orders = [generator.sample(examples, len(examples)) for _ in range(epochs)]
     return [order[start::steps] for order in orders for start in range(steps)]
 
@@ -106,7 +111,10 @@ class Trainer:
         self._peft: Pretrained = peft.get_peft_model(model, config)
         self.parameters = {n: p for n, p in self._peft.named_parameters() if p.requires_grad}
         self._optimizer = torch.optim.AdamW(self.parameters.values(), weight_decay=0, fused=True)
-        if max(len(e.prompt) + len(e.reply) for e in job.examples) > PASS_TOKENS:
+        longest = max(example.size for example in job.examples)
+        if not device.cuda and longest <= _SHORT and model.config._attn_implementation == "sdpa":
+            model.set_attn_implementation("products_pharia")
+        if longest > PASS_TOKENS:
             # Each layer is then computed again for its gradients, and can keep no cache.
             model.train().gradient_checkpointing_enable()
             self._shares_prefixes = False
@@ -131,18 +139,19 @@ class Trainer:
     def backward(self, batch: list[Example]) -> float:
         """Adds the gradients of the mean loss of the batch's chosen tokens, and returns that."""
         count, total = sum(len(example.chosen) for example in batch), 0.0
-        for examples in _passes(batch):
-            loss = self._loss(examples) / count
+        shared = 0
+        if self._shares_prefixes and len(batch) > 1:
+            shared = min(common_length(batch[0].prompt, e.prompt[:-1]) for e in batch)
+        for examples in _passes(batch, shared):
+            loss = self._loss(examples, shared) / count
             loss.backward()  # type: ignore[no-untyped-call]
             total += loss.item()
         return total
 
-    def _loss(self, examples: list[Example]) -> Tensor:
-        """What the prompts have in common is computed once, and its gradient flows through the
+    def _loss(self, examples: list[Example], shared: int) -> Tensor:
+        """The `shared` first tokens are computed once, and their gradient flows through the
         cache. Padding comes last in each row, where no real token attends to it."""
-        shared, cache, place = 0, None, self._device.place
-        if self._shares_prefixes and len(examples) > 1:
-            shared = min(common_length(examples[0].prompt, e.prompt[:-1]) for e in examples)
+        cache, place = None, self._device.place
         if shared:
             cache = self._prefix(examples[0].prompt[:shared])
             cache.batch_repeat_interleave(len(examples))
@@ -201,12 +210,34 @@ class Trainer:
         return steps
 
 
-def _passes(batch: list[Example]) -> Iterator[list[Example]]:
-    rest = sorted(batch, key=lambda e: -len(e.prompt) - len(e.reply))
+def _passes(batch: list[Example], shared: int) -> Iterator[list[Example]]:
+    rest = sorted(batch, key=lambda e: -e.size)
     while rest:
-        count = max(1, PASS_TOKENS // (len(rest[0].prompt) + len(rest[0].reply)))
+        count = max(1, (PASS_TOKENS - shared) // (rest[0].size - shared))
         yield rest[:count]
         del rest[:count]
+
+
+def _attention(
+    module: Pretrained,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor,
+    scaling: float | None = None,
+    **_: object,
+) -> tuple[Tensor, None]:
+    """Two plain products. In bfloat16 on a CPU, they take half the time of torch's own kernel."""
+    batch, heads, tokens, width = query.shape
+    grouped = (query * (scaling or width**-0.5)).reshape(batch, key.shape[1], -1, width)
+    scores = grouped @ key.transpose(2, 3)
+    masked = scores.view(batch, heads, tokens, -1) + attention_mask.to(scores.dtype)
+    mixed = masked.softmax(-1).view_as(scores) @ value
+    return mixed.view(batch, heads, tokens, -1).transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register("products_pharia", _attention)
+AttentionMaskInterface.register("products_pharia", eager_mask)
 
 
 def _training_device(job: Training) -> Device:

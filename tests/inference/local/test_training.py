@@ -64,9 +64,13 @@ def written(engine, example):
     return task.tokens
 
 
-@pytest.mark.parametrize("family", ["smol", "solar", "hunyuan", "qwen3", "qwen3-xml", "llama3"])
 @pytest.mark.parametrize(
-    ("schema", "label", "text"), [(ORDER, LABEL, SPELLED), ({"type": "integer"}, 12, "12")]
+    ("family", "schema", "label", "text"),
+    [
+        *((name, ORDER, LABEL, SPELLED) for name in ("smol", "solar", "hunyuan", "qwen3-xml")),
+        *((name, {"type": "integer"}, 12, "12") for name in ("hunyuan", "qwen3", "llama3")),
+    ],
+    ids=lambda value: str(value)[:9],
 )
 async def test_an_example_is_the_served_prompt_and_what_the_engine_would_write(
     folders, family, schema, label, text

@@ -26,10 +26,9 @@ from ....errors import Overloaded
 from ...device import Device, upload
 from ...jobs import Adapter, AdapterMissing, AdapterRefused
 from ...scheduler import S, TokenChunk
-from .weights import Linear, Weights
+from .weights import Linear, Weights, linear
 
 VERSION = 1
-_PEFT_PREFIX = "base_model.model."
 _SAMPLE = 4096
 
 _LEFT_ALONE = re.compile(r"vision|visual|audio|projector|connector|\.(experts|router|gate)\b")
@@ -46,13 +45,10 @@ class Projection(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LoadedAdapter:
-    """For each of the network's projections, the two factors of its update, if it has one."""
+    """The update of each of the network's projections, and the most bytes that they take."""
 
-    factors: list[tuple[Tensor, Tensor] | None]
-
-    @property
-    def size(self) -> int:
-        return sum(down.nbytes + up.nbytes for down, up in filter(None, self.factors))
+    updates: list[Linear]
+    size: int
 
 
 class Lora:
@@ -67,10 +63,10 @@ class Lora:
         self._rows: Tensor | None = None
         self._tokens = 0
 
-    def wrap(self, linear: Linear, projection: Projection) -> Linear:
+    def wrap(self, plain: Linear, projection: Projection) -> Linear:
         number = len(self.projections)
         self.projections.append(projection)
-        return lambda x: self._add(number, x, linear(x)) if self._adapters else linear(x)
+        return lambda x: self._add(number, x, plain(x)) if self._adapters else plain(x)
 
     def watch(self, model: nn.Module) -> None:
         for name, module in adaptable(model).items():
@@ -104,19 +100,12 @@ class Lora:
         self._add(number, rows, result.view(self._tokens, -1))
 
     def _add(self, number: int, inputs: Tensor, result: Tensor) -> Tensor:
-        factors = [adapter.factors[number] for adapter in self._adapters]
         if self._rows is None:
-            return result.addmm_(inputs.mm(own[0]), own[1]) if (own := factors[0]) else result
+            return result.add_(self._adapters[0].updates[number](inputs))
         groups = inputs.index_select(0, self._rows).split_with_sizes(self._sizes)
-        updates = result.new_empty(len(self._rows), result.shape[1])
-        for own, rows, update in zip(
-            factors, groups, updates.split_with_sizes(self._sizes), strict=True
-        ):
-            if own:
-                torch.mm(rows.mm(own[0]), own[1], out=update)
-            else:
-                update.zero_()
-        return result.index_add_(0, self._rows, updates)
+        pairs = zip(self._adapters, groups, strict=True)
+        updates = [adapter.updates[number](rows) for adapter, rows in pairs]
+        return result.index_add_(0, self._rows, torch.cat(updates))
 
     def load(self, tensors: dict[str, Tensor], scale: float) -> LoadedAdapter:
         """Raises `ValueError` for tensors that are no adapter of this network."""
@@ -125,18 +114,25 @@ class Lora:
         factors = [self._factors(projection, tensors, scale) for projection in self.projections]
         if tensors:
             raise ValueError(f"the model has no place for its tensor {min(tensors)[:200]!r}")
-        return LoadedAdapter(factors)
+        numbers = sum(down.numel() + up.numel() for down, up in factors)
+        updates = [self._update(*pair) for pair in factors]
+        return LoadedAdapter(updates, numbers * self._device.dtype.itemsize)
+
+    def _update(self, *factors: Tensor) -> Linear:
+        # Where 16 bits lose nothing, a CPU then reads half as much.
+        narrow = (f.bfloat16() if f.bfloat16().float().equal(f) else f for f in factors)
+        down, up = (linear(factor, None, self._device) for factor in narrow)
+        return lambda inputs: up(down(inputs))
 
     def _factors(
         self, projection: Projection, tensors: dict[str, Tensor], scale: float
-    ) -> tuple[Tensor, Tensor] | None:
+    ) -> tuple[Tensor, Tensor]:
         """The updates of joined matrices lie side by side, so that they too take two products."""
         downs, ups = [], []
         for name, outputs in projection.outputs.items():
-            down, up = (tensors.pop(f"{_PEFT_PREFIX}{name}.lora_{x}.weight", None) for x in "AB")
+            down, up = (tensors.pop(tensor_name(name, x), None) for x in "AB")
             if down is None and up is None:
-                ups.append(torch.zeros(outputs, 0))
-                continue
+                down, up = torch.zeros(1, projection.inputs), torch.zeros(outputs, 1)
             if down is None or up is None or down.dim() != 2:
                 raise ValueError(f"it lacks one of the two matrices for {name}")
             rank = len(down)
@@ -146,13 +142,10 @@ class Lora:
                 raise ValueError(f"its matrices for {name} do not hold floats")
             downs.append(down.float())
             ups.append(projection.reorder(name, up.float() * scale))
-        if not downs:
-            return None
-        place, dtype = self._device.place, self._device.dtype
-        down, up = torch.cat(downs).to(dtype), torch.block_diag(*ups).to(dtype)  # type: ignore[no-untyped-call]
-        if not (down.isfinite().all() and up.isfinite().all()):
+        down, up = torch.cat(downs), torch.block_diag(*ups)  # type: ignore[no-untyped-call]
+        if not all(factor.to(self._device.dtype).isfinite().all() for factor in (down, up)):
             raise ValueError(f"its matrices for {name} hold values that are not finite")
-        return down.to(place).T, up.T.contiguous().to(place)
+        return down, up
 
 
 class LoadedAdapters:
@@ -214,6 +207,10 @@ def adaptable(model: nn.Module) -> dict[str, nn.Linear]:
         and not name.startswith(mixers)
         and not _LEFT_ALONE.search(name)
     }
+
+
+def tensor_name(module: str, part: str) -> str:
+    return f"base_model.model.{module}.lora_{part}.weight"
 
 
 def encode(tensors: Mapping[str, Tensor], base: str, scale: float) -> bytes:
