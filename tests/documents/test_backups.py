@@ -141,7 +141,7 @@ def test_an_upgrade_is_whole_or_absent_and_keeps_the_vectors(settings, store, mo
             store.summaries()
     assert stored() == [[(1,)], vectors]
     assert by_words(store, "telescope") == ["sky/moons"]
-    assert stored() == [[(3,)], vectors]
+    assert stored() == [[(schema.FORMAT,)], vectors]
     as_released = """INSERT INTO pharia_chunks
         (index_id, document, item, position, embedding, content)
         SELECT index_id, document, item, position, embedding, content FROM pharia_chunks"""

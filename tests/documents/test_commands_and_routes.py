@@ -176,7 +176,7 @@ def test_the_search_command_prints_passages_that_cannot_drive_the_terminal(admin
     admin.put("open/find/docs/bees", json={"contents": ["Cover", "Bees gather nectar.\x1b[2J"]})
     printed = index("search", "open/find", "honey", "making", "-n", "1").stdout
     assert printed.endswith(
-        "  bees  (item 1, characters 0-22)\n    Bees gather nectar.\\x1b[2J\n\n"
+        "  bees  (page 2, characters 0-22)\n    Bees gather nectar.\\x1b[2J\n\n"
     )
 
 

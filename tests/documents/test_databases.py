@@ -264,9 +264,9 @@ def test_another_format_is_refused_with_the_way_out(settings, store, other):
     else:
         db = sqlite3.connect(settings.data_dir / "documents.sqlite")
     with closing(db):
-        db.execute("UPDATE pharia_format SET version = 4")
+        db.execute("UPDATE pharia_format SET version = 5")
         db.commit()
-    with pytest.raises(Conflict, match=r"has format 4.*only formats 1 to 3\. Use the release"):
+    with pytest.raises(Conflict, match=r"has format 5.*only formats 1 to 4\. Use the release"):
         other.summaries()
 
 

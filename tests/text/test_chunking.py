@@ -26,6 +26,8 @@ PIECES = [
     "\r\n\r\n",
     "  ",
     "1234",
+    "\n\n# A\n\n",
+    "\n\n7. Fees\n",
 ]
 
 
@@ -48,6 +50,17 @@ def test_it_cuts_at_paragraphs_and_offsets_count_characters(tokenizer):
         Chunk("Café one is open.", 1),
         Chunk("The second one is shut.", 20),
     ]
+
+
+@pytest.mark.parametrize(
+    "heading", ["## Fees {}\n\n", "{}. Fees\n\n", "§ {} Fees\n", "Fees\r\n\r\n", "Fees\n====\n"]
+)
+@pytest.mark.parametrize("size", [24, 45, 70])
+def test_no_chunk_ends_with_a_heading(tokenizer, heading, size):
+    clauses = (heading.format(n) + "The tenant pays on time. " * n for n in range(1, 12))
+    chunks = chunk("\n\n".join(clauses), tokenizer, size)
+    assert len(chunks) > 3
+    assert all(piece.text.endswith("on time.") for piece in chunks)
 
 
 def test_neighbours_share_up_to_the_overlap(tokenizer):

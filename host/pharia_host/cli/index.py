@@ -275,8 +275,10 @@ def search(
         if as_json:
             _print_json(encode(hit))
         else:
-            place = f"item {hit.start.item}, characters {hit.start.position}-{hit.end.position}"
-            _say(f"{hit.score:.3f}  {hit.document_path.name}  ({place})")
+            place = f"characters {hit.start.position}-{hit.end.position}"
+            place = f"page {hit.page}, {place}" if hit.page else place
+            where = " > ".join([hit.document_path.name, *hit.headings])
+            _say(f"{hit.score:.3f}  {where}  ({place})")
             _say(textwrap.indent(hit.content, "    ") + "\n")
 
 

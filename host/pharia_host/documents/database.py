@@ -25,9 +25,8 @@ from .entries import (
     Vectors,
 )
 from .filters import terms_of
-from .keywords import index_terms
-from .passages import Passage
-from .schema import SqlDialect
+from .passages import Outline
+from .schema import SqlDialect, describe_chunks, passage_of
 from .search import IndexSearch, require_dimensions
 
 _DOCUMENTS_AT_ONCE = 100
@@ -269,10 +268,8 @@ class IndexDatabase(IndexSearch):
         )
         sql = "SELECT id FROM pharia_chunks WHERE index_id = ? ORDER BY id DESC LIMIT ?"
         ids = sorted(key for (key,) in db.execute(sql, (index_id, len(chunks))))
-        for start in range(0, len(ids), 1000):
-            some = zip(ids[start : start + 1000], chunks[start : start + 1000], strict=True)
-            words = [(key, index_id, index_terms(p.content)) for key, (_, p, _) in some]
-            self.dialect.insert_words(db, words)
+        keyed = [(key, index_id, p) for key, (_, p, _) in zip(ids, chunks, strict=True)]
+        describe_chunks(db, self.dialect, keyed)
 
 
 def _path(collection: Collection) -> tuple[str, str]:
@@ -333,12 +330,13 @@ def _entries(
     db: Transaction, dialect: SqlDialect, rows: list[Any], ids: str, headers: bool
 ) -> Iterator[Entry]:
     passages, vectors = defaultdict(list), defaultdict(list)
+    outlines = {key: Outline(name, json.loads(contents)) for key, name, _, contents, _ in rows}
     column = "header" if headers else "NULL"
     sql = f"""SELECT document, index_id, item, position, content, embedding, {column}
         FROM pharia_chunks WHERE document IN ({ids}) ORDER BY id"""
     for document, index, item, position, content, vector, header in db.execute(sql):
-        text, above = bytes(content).decode(), bytes(header or b"").decode()
-        passages[document, index].append(Passage(item, position, text, above))
+        passage = passage_of(item, position, content, header)
+        passages[document, index].append(outlines[document].placed(passage))
         vectors[document, index].append(dialect.read_vector(vector))
     indexes: dict[int, dict[str, Embedded]] = defaultdict(dict)
     sql = f"""SELECT document, id, name, recipe FROM pharia_members

@@ -13,6 +13,7 @@ from pharia_skill.csi.document_index import Document, JsonSerializable, Text
 
 from ..errors import Conflict, InvalidRequest
 from ..inference.embedding import same_embedder
+from ..text.headings import headings_in
 from ..text.tokenizer import check_text
 from .filters import Clause, Term, terms_of
 from .passages import Passage
@@ -154,5 +155,8 @@ def entry_of(document: Document) -> Entry:
         ) from None
     whole = f"{contents}\n{metadata}"
     check_text(f"The JSON of '{name}'", whole)
+    # Before format 4, a text was not cut at its headings, so such a document counts as changed.
+    if any(any(headings_in(text)) for text in texts if text):
+        whole += "\nsections"
     digest = hashlib.sha256(whole.encode()).hexdigest()
     return Entry(name, digest, contents, metadata, terms_of(document.metadata), {})

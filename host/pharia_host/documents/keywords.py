@@ -25,6 +25,8 @@ _LONGEST_TERM = 100
 # These are written without spaces, or in Korean with endings attached.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]++"
+# The signs of C++, C# and A+ are part of the word.
+_WORD += r"(?:(?<=\p{L})(?:\+\+(?![+\p{L}])|[+#](?![+#\w])))?"
 _TOKEN = regex.compile(rf"(?V1){_WORD}(?:(?:__|[-_./:@]){_WORD})*+|[{_UNSPACED}]+")
 _IS_UNSPACED = regex.compile(f"[{_UNSPACED}]")
 _HAN = regex.compile(r"\p{Han}")
@@ -33,6 +35,12 @@ _JOINERS = ((regex.compile("__|[./:@]"), "."), (regex.compile("[-_]"), "-"))
 # Accents, the vowel marks of Arabic, and what is invisible, such as a soft hyphen.
 _IGNORED = regex.compile(r"[\u0300-\u036f\u0640\u064b-\u0652\p{Cf}]")
 _SUPERSCRIPT = regex.compile("[⁰¹²³⁴-⁹™]+")
+# Unicode does not take these for a letter with an accent.
+_PLAIN_LETTERS = str.maketrans("łøđðħŧıƀƶ♯", "loddhtibz#") | str.maketrans(
+    {"æ": "ae", "œ": "oe", "þ": "th"}
+)
+# A single capital counts only after a word, as in `vitamin A`.
+_CAPITALS = regex.compile(r"\b(?:[A-Z]{2,5}|(?<=\w )[AST])\b")
 _STOP_WORDS = frozenset(
     regex.findall(
         r"\w+",
@@ -55,14 +63,17 @@ class QueryTerm:
 
 def index_terms(text: str) -> list[str]:
     """Each word's stem, and besides them each name as a whole."""
-    return [term for token in _tokens(text) for term in _flattened(token)]
+    terms = [term for token in _tokens(text) for term in _flattened(token)]
+    return terms + [f"{word}_capitals" for word in _capitalised_stop_words(text)]
 
 
 def query_terms(text: str) -> list[QueryTerm]:
     """Signs and words such as AND mean nothing special."""
     tokens = _tokens(text)
-    tokens = [token for token in tokens if token not in _STOP_WORDS] or tokens
-    terms: list[QueryTerm] = []
+    names = (word for word in dict.fromkeys(_capitalised_stop_words(text)) if word in tokens)
+    terms = [QueryTerm(f"{word}_capitals") for word in names]
+    rare = [token for token in tokens if token not in _STOP_WORDS]
+    tokens = rare if rare or (terms and len(tokens) > 1 and not text.isupper()) else tokens
     for token in dict.fromkeys(tokens):
         if _IS_UNSPACED.match(token):
             terms += map(QueryTerm, _pairs(token))
@@ -72,12 +83,17 @@ def query_terms(text: str) -> list[QueryTerm]:
     return terms
 
 
+def _capitalised_stop_words(text: str) -> list[str]:
+    """IT, WHO and US are names, and get terms of their own."""
+    return [word for word in map(str.lower, _CAPITALS.findall(text)) if word in _STOP_WORDS]
+
+
 def _tokens(text: str) -> list[str]:
     if not text.isascii():
         # Normalising alone would make 106 of 10⁶.
         text = unicodedata.normalize("NFKD", _SUPERSCRIPT.sub(r" \g<0> ", text)).casefold()
         text = _IGNORED.sub("", text.replace("\u200b", " ").replace("\u2010", "-"))
-        text = unicodedata.normalize("NFC", text)
+        text = unicodedata.normalize("NFC", text.translate(_PLAIN_LETTERS))
     return _TOKEN.findall(text.lower())
 
 
@@ -97,12 +113,20 @@ def _flattened(token: str) -> tuple[str, ...]:
 def _parsed(token: str, exact: bool) -> QueryTerm:
     for joiners, joiner in _JOINERS:
         if len(parts := joiners.split(token)) > 1:
-            whole = joiner.join(parts).replace("_", "-")[:_LONGEST_TERM]
+            whole = _spelled(joiner.join(parts).replace("_", "-"))
             return QueryTerm(whole, tuple(_parsed(part, exact) for part in parts), exact)
+    if (bare := token.rstrip("+#")) != token:
+        # Notepad++ is also found as Notepad, but C++ is not C.
+        return QueryTerm(_spelled(token), (_parsed(bare, exact),) * (len(bare) > 1), exact)
     if len(token) > 2 and token.isalpha():
         # A stemmer must not be shared between threads.
         token = Stemmer.Stemmer("porter", 0).stemWord(token)
     return QueryTerm(token[:_LONGEST_TERM])
+
+
+def _spelled(token: str) -> str:
+    """In the characters that both databases keep within a term."""
+    return token.replace("+", "_plus").replace("#", "_sharp")[:_LONGEST_TERM]
 
 
 def _pairs(run: str) -> list[str]:

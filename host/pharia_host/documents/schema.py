@@ -1,5 +1,6 @@
 """The index's tables, and the upgrades from earlier formats."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,10 @@ from ..databases import Transaction, first
 from ..errors import Conflict
 from .entries import Vectors
 from .keywords import index_terms
+from .passages import Outline, Passage
 
-FORMAT = 3
+FORMAT = 4
+_DOCUMENTS_AT_ONCE = 100
 _CHUNKS_AT_ONCE = 1000
 
 
@@ -108,12 +111,32 @@ CREATE TABLE pharia_sources (
 )
 """
 
+_ADDED_IN_FORMAT_4 = """
+-- Apart from the chunks, since changing a row of theirs would also write to an HNSW graph.
+CREATE TABLE pharia_places (
+    chunk {row} REFERENCES pharia_chunks ON DELETE CASCADE,
+    page INTEGER,
+    headings TEXT NOT NULL
+)
+"""
+
 
 def create_tables(db: Transaction, dialect: SqlDialect) -> None:
-    tables = f"{_DOCUMENT_TABLES};{_ADDED_IN_FORMAT_2}".format(**dialect.types)
+    tables = f"{_DOCUMENT_TABLES};{_ADDED_IN_FORMAT_2};{_ADDED_IN_FORMAT_4}".format(**dialect.types)
     for statement in (*tables.split(";"), *dialect.full_text, *dialect.stamps):
         db.execute(statement)
     db.execute("INSERT INTO pharia_format VALUES (?)", (FORMAT,))
+
+
+def describe_chunks(
+    db: Transaction, dialect: SqlDialect, chunks: Sequence[tuple[int, int, Passage]]
+) -> None:
+    """Store the terms and the place of chunks, given each one's id and its index's id."""
+    for start in range(0, len(chunks), _CHUNKS_AT_ONCE):
+        some = chunks[start : start + _CHUNKS_AT_ONCE]
+        dialect.insert_words(db, [(key, index, index_terms(p.content)) for key, index, p in some])
+        places = [(key, p.page, json.dumps(p.headings)) for key, _, p in some]
+        db.executemany("INSERT INTO pharia_places VALUES (?, ?, ?)", places)
 
 
 def format_of(db: Transaction, where: str, elsewhere: str) -> int:
@@ -136,13 +159,26 @@ def upgrade(db: Transaction, dialect: SqlDialect, version: int) -> None:
         # A process of that release which is still running would write chunks without their words.
         for statement in (*tables.split(";"), *dialect.full_text, dialect.refuse_format_1):
             db.execute(statement)
-        after = 0
-        sql = "SELECT id, index_id, content FROM pharia_chunks WHERE id > ? ORDER BY id LIMIT ?"
-        while rows := list(db.execute(sql, (after, _CHUNKS_AT_ONCE))):
-            words = [(key, index, index_terms(bytes(text).decode())) for key, index, text in rows]
-            dialect.insert_words(db, words)
-            after = rows[-1][0]
     # In format 3, a recipe may have a fingerprint, and a source may say more than its path.
-    for statement in dialect.stamps:
+    for statement in dialect.stamps if version < 3 else ():
         db.execute(statement)
+    # Format 4 also has other terms.
+    db.execute(_ADDED_IN_FORMAT_4.format(**dialect.types))
+    db.execute("DELETE FROM pharia_words")
+    after = 0
+    sql = "SELECT id, name, contents FROM pharia_documents WHERE id > ? ORDER BY id LIMIT ?"
+    while documents := list(db.execute(sql, (after, _DOCUMENTS_AT_ONCE))):
+        outlines = {key: Outline(name, json.loads(texts)) for key, name, texts in documents}
+        rows = db.execute(
+            """SELECT id, index_id, document, item, position, content, header FROM pharia_chunks
+            WHERE document > ? AND document <= ? ORDER BY id""",
+            (after, documents[-1][0]),
+        )
+        chunks = [(key, index, outlines[d].placed(passage_of(*r))) for key, index, d, *r in rows]
+        describe_chunks(db, dialect, chunks)
+        after = documents[-1][0]
     db.execute("UPDATE pharia_format SET version = ?", (FORMAT,))
+
+
+def passage_of(item: int, position: int, content: bytes, header: bytes | None) -> Passage:
+    return Passage(item, position, bytes(content).decode(), bytes(header or b"").decode())

@@ -1,5 +1,6 @@
 """A search in any of its modes, as far as it is the same in SQLite and in PostgreSQL."""
 
+import json
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -144,11 +145,12 @@ def _results(
     """The passages with these chunk ids, in the same order."""
     found = {}
     rows = db.execute(
-        f"""SELECT c.id, name, item, position, content, header
+        f"""SELECT c.id, name, item, position, content, header, page, headings
         FROM pharia_chunks c JOIN pharia_documents d ON d.id = c.document
+        LEFT JOIN pharia_places ON chunk = c.id
         WHERE c.id IN ({",".join(f"{key:d}" for key in scores) or "NULL"})"""
     )
-    for key, name, item, position, content, header in rows:
+    for key, name, item, position, content, header, page, headings in rows:
         text = bytes(content).decode()
         found[key] = SearchResult(
             DocumentPath(collection.namespace, collection.name, name),
@@ -156,6 +158,8 @@ def _results(
             scores[key],
             Cursor(item, position),
             Cursor(item, position + len(text) - 1),
+            page,
+            json.loads(headings or "[]"),
         )
     return [found[key] for key in scores]
 

@@ -14,10 +14,15 @@ from pharia_skill.csi.chunking import Chunk
 from ..caller import Caller
 from ..errors import InvalidRequest
 from ..workers.pool import Workers
+from .headings import headings_in
 from .tokenizer import CUT_SLACK, PIECE_LENGTH, check_text, load_tokenizer
 
 # So many characters take a few hundredths of a second, and need no worker.
 _SHORT = 16_000
+# While it is split, a text has noncharacters where a break would part a heading from its text.
+_HIDE = str.maketrans("\n\r.?!", "\ufdd0\ufdd1\ufdd2\ufdd3\ufdd4")
+_SHOW = {hidden: shown for shown, hidden in _HIDE.items()}
+_HEADINGS_IN_A_ROW = 4
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -70,9 +75,10 @@ def _cut_all(
 
 
 def chunk(text: str, tokenizer: Tokenizer, max_tokens: int, overlap: int = 0) -> list[Chunk]:
-    """Split at the coarsest boundaries that fit. The model's special tokens are not counted.
+    """Split at the coarsest boundaries that fit, but not between a heading and its text.
 
-    The tokenizer must neither truncate nor pad, as those of `load_tokenizer` do not.
+    The model's special tokens are not counted. The tokenizer must neither truncate nor pad, as
+    those of `load_tokenizer` do not.
     """
     if max_tokens < 1:
         raise InvalidRequest(f"A chunk's max_tokens must be at least 1, not {max_tokens}.")
@@ -85,18 +91,38 @@ def chunk(text: str, tokenizer: Tokenizer, max_tokens: int, overlap: int = 0) ->
     # No text has more tokens than this, and the splitter takes only machine-sized integers.
     capacity = min(max_tokens, 32 * len(text.encode()) + 1)
 
+    joined = _joined_to_headings(text)
+    show = {} if joined is text else _SHOW
+
     def count(piece: str) -> int:
         # The splitter asks again for each chunk whether the rest of the paragraph fits. A prefix
         # that is too long already says no, which keeps text without line breaks linear.
         length = 8 * (capacity + CUT_SLACK)
         while True:
-            tokens = _count(tokenizer, piece[:length])
+            tokens = _count(tokenizer, piece[:length].translate(show) if show else piece[:length])
             if length >= len(piece) or tokens > capacity + CUT_SLACK:
                 return tokens
             length *= 4
 
     splitter = TextSplitter.from_callback(count, capacity, min(overlap, capacity - 1))
-    return [Chunk(piece, offset) for offset, piece in splitter.chunk_indices(text)]
+    pieces = ((at, text[at : at + len(piece)]) for at, piece in splitter.chunk_indices(joined))
+    return [Chunk(p.strip(), at + len(p) - len(p.lstrip())) for at, p in pieces if p.strip()]
+
+
+def _joined_to_headings(text: str) -> str:
+    """The text, of the same length, with no break from each heading's start to that of its text."""
+    parts, done, in_a_row, below = [], len(text), 0, -1
+    for heading in reversed(list(headings_in(text))):
+        in_a_row, below = in_a_row + 1 if heading.body == below else 1, heading.start
+        if in_a_row <= _HEADINGS_IN_A_ROW and heading.start < heading.body <= done:
+            parts += [
+                text[heading.body : done],
+                text[heading.start : heading.body].translate(_HIDE),
+            ]
+            done = heading.start
+    if not parts or any(chr(hidden) in text for hidden in _SHOW):
+        return text
+    return text[:done] + "".join(reversed(parts))
 
 
 def _count(tokenizer: Tokenizer, text: str) -> int:
