@@ -4,6 +4,7 @@ import functools
 import inspect
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ForwardRef, Literal, get_args
 
@@ -11,9 +12,13 @@ from pydantic import BaseModel, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
 from .csi.csi import Csi
+from .csi.document_extraction import CiteRequest
 from .csi.errors import CsiError, describe
+from .csi.fields import leaves, pointer
 from .csi.functions import signature_of
 from .csi.numerals import exact
+from .csi.quotes import Quote
+from .csi.schemas import has_quotes
 from .csi.skills import SkillError
 
 Kind = Literal["function", "message_stream"]
@@ -79,13 +84,20 @@ class Definition:
             "output_schema": self.output and _written_schema(self.output),
         }
 
+    @functools.cached_property
+    def has_quotes(self) -> bool:
+        return has_quotes(self.metadata["output_schema"])
+
     def run(self, input: str | bytes, csi: Csi, *writer: object) -> str:
         """JSON in, JSON out. A stream takes its writer and returns no text. Raises `Failure`."""
         parsed = None
         try:
             parsed = self.input.model_validate_json(exact(input, self.input))
             result = self.function(csi, *writer, parsed)
-            return self._dump(result) if self.kind == "function" else ""
+            output = self._dump(result) if self.kind == "function" else ""
+            if output and self.has_quotes:
+                _cite(csi, result)
+            return output
         except BaseException as error:
             # This frame is of no use to the author.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
@@ -102,6 +114,15 @@ class Definition:
             given = "None" if result is None else f"a {type(result).__name__}"
             raise TypeError(f"The skill must return an instance of {expected}, not {given}.")
         return result.model_dump_json()
+
+
+def _cite(csi: Csi, output: BaseModel) -> None:
+    values = leaves(output.model_dump(warnings=False))
+    pages = {pointer(at): v.page for at, v, _ in values if isinstance(v, Quote) and v.page}
+    # The output is as good on a host that takes no pages.
+    with suppress(CsiError):
+        if pages:
+            csi._cite_concurrent([CiteRequest(pages)])
 
 
 def _written_schema(model: type[BaseModel]) -> dict[str, Any]:

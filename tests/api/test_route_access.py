@@ -62,6 +62,7 @@ def model_rows(model, chatting, embedding):
         *csi("explain", chatting, [{"model": model, "prompt": "a", "target": "b"}] * 4),
         *csi("embed", embedding, [{"model": model, "texts": list("abcd")}]),
         *csi("rerank", chatting, [{"model": model, "query": "", "texts": ["a"]}]),
+        *csi("document_window", chatting, [{"model": model}]),
         *csi("decide", chatting, [decision]),
         *(
             each
@@ -130,6 +131,7 @@ TABLE = [
     *csi("select_language", DEFAULT_MODEL, []),
     *csi("read", READERS | {"beta", "chat"}, []),
     *csi("render", READERS | {"beta", "chat"}, []),
+    *csi("cite", {"admin"}, [{"pages": {}}]),
     *csi("caller", {"admin"}, [{}]),
     *csi("user", {"admin"}, [{}]),
     *document_rows("open", READERS),

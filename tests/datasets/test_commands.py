@@ -156,5 +156,5 @@ def test_a_stopped_retry_is_not_told_to_repeat_the_calls_that_may_have_acted(mon
 
     monkeypatch.setattr("pharia_host.datasets.callee._url", stop)
     Path("in.csv").write_text("text\na\n")
-    result = command("batch", "a", "in.csv", "-o", "out", "--url", "host.test", "--retry-failed")
+    result = command("batch", "a", "in.csv", "-o", "o.csv", "--url", "host.test", "--retry-failed")
     assert (result.exit_code, "again, without --retry-failed," in result.stderr) == (130, True)

@@ -162,9 +162,10 @@ async def debug_skill(asked: _Asked, details: bool = False, uses: bool = False) 
 
     An admin also gets `print` and `csi` events, and a `traceback` in the `error`. With
     `details`, a `csi` event holds its request and result, and a model's prompt and raw reply.
-    With `uses`, an event of that name tells of each model, collection, tool and skill it uses.
+    With `uses`, an event of that name tells of each model, collection, tool and skill it uses,
+    and a `pages` event has the page of each quote from a document in the output.
     """
-    shown = {"tool", "uses"} if uses else {"tool"}
+    shown = {"tool", "uses", "pages"} if uses else {"tool"}
     if asked.access.admin:
         shown |= {"print", "csi", "details", "progress"} if details else {"print", "csi"}
     return await asked.stream(None, shown, tracebacks=asked.access.admin)

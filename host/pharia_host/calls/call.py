@@ -62,7 +62,7 @@ class FailedAfterActing(HostError):
 
 
 Observer = Callable[[str, dict[str, Any]], None]
-"""Told of a call's `tool`, `csi` and `uses` events, on the event loop."""
+"""Told of a call's `tool`, `csi`, `uses` and `pages` events, on the event loop."""
 
 ActListener = Callable[["Call", str, Any], Awaitable[None]]
 """Awaited before each act, with the call that is about to act, the operation and its request."""

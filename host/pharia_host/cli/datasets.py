@@ -109,7 +109,14 @@ def _run_options(command: Command) -> Command:
 @click.command()
 @click.argument("skill")
 @click.argument("inputs", type=_DATA)
-@click.option("--output", "-o", required=True, type=_FILE, metavar="OUT.jsonl", help="The results.")
+@click.option(
+    "--output",
+    "-o",
+    required=True,
+    type=_FILE,
+    metavar="OUT",
+    help="The results, as a .jsonl, .csv or .xlsx file.",
+)
 @click.option("--field", metavar="NAME", help="The input's field that takes a folder's files.")
 @_run_options
 def batch(skill: str, inputs: Path, output: Path, field: str | None, **flags: Any) -> None:
@@ -117,7 +124,12 @@ def batch(skill: str, inputs: Path, output: Path, field: str | None, **flags: An
 
     Run again, it goes on where it stopped. If a row fails, the rest go on and the exit status is 1.
     """
-    if not _run(lambda batch, _: batch.run(output, field), skill, inputs, [output], **flags):
+    from ..datasets.results import ENDINGS, rows_path
+
+    if output.suffix.lower() not in ENDINGS:
+        raise click.UsageError(f"{output} names no format. End it in .jsonl, .csv or .xlsx.")
+    outputs = [output, rows_path(output)]
+    if not _run(lambda batch, _: batch.run(output, field), skill, inputs, outputs, **flags):
         raise click.exceptions.Exit(1)
 
 

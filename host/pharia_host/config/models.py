@@ -9,6 +9,8 @@ from .section import Duration, Section
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+DOCUMENT_WINDOWS = {DEFAULT_MODEL: 3_000}
+"""For the models that are known to read a long text badly, although their context would hold it."""
 
 
 def _base_url(url: str) -> str:
@@ -61,6 +63,8 @@ class ModelSettings(_Connection):
     temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=0)] | None = None
+    document_window: Annotated[int, Field(ge=0)] | None = None
+    """`extract_document` reads a text of more characters in parts. With 0, the context decides."""
 
     @property
     def server(self) -> RemoteServer | None:

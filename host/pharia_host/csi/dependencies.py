@@ -24,7 +24,7 @@ from ..errors import HostError
 from .operations import Services
 
 # What decides a model's replies. Its address and its token do not.
-_MODEL_KEYS = {"source", "revision", "format", "temperature", "top_p", "top_k"}
+_MODEL_KEYS = {"source", "revision", "format", "temperature", "top_p", "top_k", "document_window"}
 
 
 def dependencies(request: object) -> list[str]:

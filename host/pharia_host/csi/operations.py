@@ -8,6 +8,7 @@ from typing import Any, Never
 
 from opentelemetry.trace import Tracer
 
+from pharia_skill.csi.document_extraction import CiteRequest
 from pharia_skill.csi.skills import SkillRequest, SkillResult, User
 from pharia_skill.csi.wire import dumps
 
@@ -82,6 +83,14 @@ async def _user(services: Services, call: Call, request: object) -> User | None:
     return call.user
 
 
+async def _cite(services: Services, call: Call, request: CiteRequest) -> bool:
+    """Whether anyone listens. The output of a skill that another has called is not the call's."""
+    if not (call.observer and call.depth == 1):
+        return False
+    call.observer("pages", request.pages)
+    return True
+
+
 _TABLE: list[HostOperation[Services]] = [
     *_served_by(lambda services: services.inference, INFERENCE),
     # These take the place of three rows above.
@@ -103,6 +112,7 @@ _TABLE: list[HostOperation[Services]] = [
         result_size=lambda result: len(dumps(result.output)),
         admin_only=True,
     ),
+    HostOperation("cite", _cite, "skills", needs_no_grant, admin_only=True),
     HostOperation("caller", _caller, "skills", needs_no_grant, admin_only=True),
     HostOperation("user", _user, "skills", needs_no_grant, admin_only=True),
 ]

@@ -14,13 +14,24 @@ from pharia_skill.csi.subschemas import SchemaPlace
 from pharia_skill.http_clients import pause_before_retry
 
 from ..config.limits import Limits
-from ..errors import HostError, Overloaded
+from ..errors import HostError, InvalidRequest, Overloaded
 from ..tasks import in_background
 from .callee import Callee, CalleeLost, output_place
 from .dataset import DataRow, DataSet
 from .rendering import count, duration
-from .results import BatchState, Results, Retry, changed, open_results, own_files
+from .results import (
+    BatchState,
+    Results,
+    Retry,
+    changed,
+    check_spreadsheet,
+    clear_spreadsheet,
+    open_results,
+    own_files,
+    rows_path,
+)
 from .rows import RowFormat
+from .spreadsheets import write_spreadsheet
 
 _SECONDS_BETWEEN_LINES = 5
 _FAILURES_SHOWN, _NOTES_SHOWN = 3, 20
@@ -50,9 +61,17 @@ class Batch:
     async def run(self, output: Path, field: str | None = None) -> bool:
         """Writes a result for each row to `output`, and returns whether all have succeeded."""
         rows = await self.read(own_files(output), field=field)
-        async with self.resume(output, rows) as results:
+        is_spreadsheet = rows_path(output) != output
+        if is_spreadsheet and not self.restart:
+            check_spreadsheet(output)
+        async with self.resume(rows_path(output), rows) as results:
+            if is_spreadsheet and self.restart:
+                # The new journal does not know the old file, and would refuse it.
+                await in_background(partial(clear_spreadsheet, output))
             left = len(rows) - results.done
             seconds = await self.fill(rows, results)
+            if is_spreadsheet:
+                self._export(results, output)
         speed = f" Ran {left:,} in {duration(seconds)}, {_speed(left / seconds)}." if left else ""
         self.say(f"{output}: {count(len(rows), 'row')}, {results.failed:,} failed.{speed}")
         if acted := results.acted:
@@ -60,6 +79,17 @@ class Batch:
         if results.failed:
             self.say("To run the failed rows again, add --retry-failed.")
         return not results.failed
+
+    def _export(self, results: Results, output: Path) -> None:
+        place = output_place(self.callee.description)
+        # It may have been edited while the rows ran.
+        check_spreadsheet(output)
+        try:
+            results.export(output, lambda file: write_spreadsheet(file, output, results, place))
+        except (InvalidRequest, OSError) as error:
+            cause = f"{error.strerror}." if isinstance(error, OSError) else error
+            kept = f"The results are kept in {rows_path(output)}."
+            raise InvalidRequest(f"Cannot write {output}: {cause} {kept}") from None
 
     async def read(self, own: Collection[Path] = (), **options: Any) -> DataSet:
         """`own` are the files that the run writes, and `options` are those of `RowFormat`."""
@@ -185,6 +215,7 @@ class BatchCalls:
             await asyncio.sleep(pause_before_retry(failures))
             failures += 1
         result |= {"output": answer.output} | self._measures(started, answer.tokens)
+        result |= {"pages": answer.pages} if answer.pages else {}
         for name in answer.used - results.used.keys():
             # The row is done whatever becomes of this, and the next one asks again.
             with suppress(HostError):

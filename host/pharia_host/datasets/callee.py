@@ -35,11 +35,12 @@ class CalleeLost(HostError):
 @dataclass(frozen=True)
 class CallResult:
     """`tokens` has `prompt` and `completion`, if they were counted. `used` names what else the
-    output depends on."""
+    output depends on, and `pages` has the page of each quote from a document, by its pointer."""
 
     output: Json
     tokens: dict[str, int] | None = None
     used: frozenset[str] = frozenset()
+    pages: dict[str, int] | None = None
 
 
 BeforeAct = Callable[[], Awaitable[None]]
@@ -97,7 +98,7 @@ class LocalCallee:
 
         call = Call(admin=True, acts=Acts([listen]))
         async with aclosing(
-            self.runner.stream(self.target, input, {"csi", "uses"}, call)
+            self.runner.stream(self.target, input, {"csi", "uses", "pages"}, call)
         ) as events:
             result = await _result_of(events)
         return dataclasses.replace(result, tokens=result.tokens or _no_tokens())
@@ -109,7 +110,7 @@ class LocalCallee:
 async def _result_of(events: AsyncIterator[Event]) -> CallResult:
     """A streaming skill's output is the text of its messages, and its last payload."""
     messages: list[list[str]] = []
-    payload, tokens = None, None
+    payload, tokens, pages = None, None, None
     outputs, used = [], set()
     async for name, data in events:
         match name, data.get("type"):
@@ -121,13 +122,15 @@ async def _result_of(events: AsyncIterator[Event]) -> CallResult:
                 messages[-1].append(data["text"])
             case "message", "end" if data["payload"] is not None:
                 payload = data["payload"]
+            case "pages", _:
+                pages = data
             case "uses", _:
                 used.add(data["name"])
             case "csi", _ if usage := data.get("usage"):
                 tokens = {kind: n + usage[kind] for kind, n in (tokens or _no_tokens()).items()}
     text = "\n\n".join(filter(None, map("".join, messages)))
     output = outputs[0] if outputs else {"text": text, "payload": payload}
-    return CallResult(output, tokens, frozenset(used))
+    return CallResult(output, tokens, frozenset(used), pages)
 
 
 def output_place(description: SkillDescription) -> SchemaPlace:

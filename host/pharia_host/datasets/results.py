@@ -2,16 +2,18 @@
 
 A row is appended as soon as it is done, so the file itself says what is left to do. The state
 beside it is a journal. It begins with the inputs and the skill that the rows belong to, and gains
-a line for each thing that their calls use, and one before a row's call acts.
+a line for each thing that their calls use, and one before a row's call acts. A spreadsheet cannot
+be appended to, so it is made from such a file at the end.
 """
 
 import asyncio
 import dataclasses
 import fcntl
+import hashlib
 import json
 import os
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -27,6 +29,8 @@ from .callee import SkillIdentity
 
 STATE_VERSION = 2
 """Version 1 had only the journal's first entry, over several lines."""
+SPREADSHEETS = (".csv", ".xlsx")
+ENDINGS = (".jsonl", ".ndjson", *SPREADSHEETS)
 _MISSING = -1
 _WAY_OUT = "Pass --restart to replace it, or name another file."
 _ACCEPT = "Pass --accept-changes to keep its rows and go on, or --restart to replace it."
@@ -60,8 +64,36 @@ def state_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.resume")
 
 
+def rows_path(output: Path) -> Path:
+    """Where the results of a batch with this output are appended."""
+    is_spreadsheet = output.suffix.lower() in SPREADSHEETS
+    return output.with_name(f"{output.name}.jsonl") if is_spreadsheet else output
+
+
 def own_files(path: Path) -> set[Path]:
-    return {path.resolve(), state_path(path.resolve())}
+    rows = rows_path(path).resolve()
+    return {path.resolve(), rows, state_path(rows)}
+
+
+def check_spreadsheet(path: Path) -> None:
+    """Refuses to replace one that holds anything but what the batch wrote."""
+    if not _has_rows(path):
+        return
+    try:
+        with path.open("rb") as file:
+            entry = json.dumps({"spreadsheet": hashlib.file_digest(file, "sha256").hexdigest()})
+        with suppress(FileNotFoundError), state_path(rows_path(path).resolve()).open() as journal:
+            if any(line.strip() == entry for line in journal):
+                return
+    except OSError as error:
+        raise InvalidRequest(f"Cannot read {error.filename}: {error.strerror}.") from None
+    way_out = "Move it away, or pass --restart to replace it and run all rows again."
+    raise OtherBatch(path, "it has been edited, or this batch did not write it", way_out)
+
+
+def clear_spreadsheet(path: Path) -> None:
+    if path.is_file():
+        path.write_bytes(b"")
 
 
 class Results:
@@ -97,6 +129,18 @@ class Results:
     def record_use(self, name: str, version: str) -> None:
         if self.used.get(name) != version:
             self._journal.add({"uses": name, "version": version})
+
+    def export(self, path: Path, write: Callable[[BinaryIO], None]) -> None:
+        """Replaces a spreadsheet at once, with one that `check_spreadsheet` knows."""
+        # Whoever may not read the old file or the rows may not read this either.
+        mode = (path if path.exists() else self.path).stat().st_mode & 0o777
+        with atomic_write(path.resolve(), mode) as file:
+            write(file)
+            file.flush()
+            with Path(file.name).open("rb") as written:
+                digest = hashlib.file_digest(written, "sha256").hexdigest()
+            self._journal.add({"spreadsheet": digest})
+            os.fsync(file.fileno())
 
     def sort(self) -> None:
         """Puts the rows in the order of their inputs, since calls end in any order."""

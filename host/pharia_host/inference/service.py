@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 from pharia_skill.csi import ChatResponse, Chunk, ChunkRequest, Completion
 from pharia_skill.csi.decisions import Decision, DecisionRequest
+from pharia_skill.csi.document_extraction import WindowRequest
 from pharia_skill.csi.inference import (
     ChatEvent,
     ChatRequest,
@@ -35,6 +36,7 @@ from ..config.limits import Limits
 from ..config.models import (
     DEFAULT_EMBEDDING_MODEL,
     DEFAULT_MODEL,
+    DOCUMENT_WINDOWS,
     ModelSettings,
     RemoteServer,
     embedding_alias,
@@ -157,6 +159,13 @@ class Inference:
     def source(self, model: str) -> str:
         """The hub id, folder or remote name that an alias stands for."""
         return self._resolve(model).source
+
+    def document_window(self, model: str) -> int:
+        """How many characters `extract_document` shows the model at once, or 0 for all that fit."""
+        settings = self._resolve(model)
+        if settings.document_window is None:
+            return DOCUMENT_WINDOWS.get(settings.source, 0)
+        return settings.document_window
 
     async def chat_stream(
         self,
@@ -315,6 +324,10 @@ async def _chunk(inference: Inference, call: Call, request: ChunkRequest) -> lis
     return await chunker.chunk(request.text, size, overlap, call.caller)
 
 
+async def _document_window(inference: Inference, call: Call, request: WindowRequest) -> int:
+    return inference.document_window(request.model)
+
+
 def _model_grant(grants: Grants, request: Any) -> None:
     grants.require_model(request.model)
 
@@ -331,6 +344,7 @@ OPERATIONS: list[HostOperation[Inference]] = [
         "models",
         _model_grant,
     ),
+    HostOperation("document_window", _document_window, "models", _model_grant),
     HostOperation("explain", lambda s, call, r: s.explain(r, call.caller), "models", _model_grant),
     HostOperation(
         "embed",

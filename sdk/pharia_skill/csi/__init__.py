@@ -15,6 +15,7 @@ from .decisions import (
     YesNo,
     YesNoAnswer,
 )
+from .document_extraction import DocumentExtraction
 from .document_index import (
     After,
     AtOrAfter,
@@ -120,6 +121,7 @@ __all__ = [
     "DecisionRequest",
     "Distribution",
     "Document",
+    "DocumentExtraction",
     "DocumentPath",
     "EmbeddingRequest",
     "Embeddings",

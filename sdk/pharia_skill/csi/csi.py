@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, Protocol, overload
 
@@ -21,6 +22,7 @@ from .decisions import (
     YesNo,
     YesNoAnswer,
 )
+from .document_extraction import CiteRequest, DocumentExtraction, DocumentExtractor, WindowRequest
 from .document_index import (
     Document,
     DocumentPath,
@@ -129,6 +131,12 @@ class Csi(Protocol):
 
     def _user_concurrent(self, requests: Sequence[CallerRequest]) -> list[User | None]:
         return self._run_batch("user", requests)
+
+    def _document_window_concurrent(self, requests: Sequence[WindowRequest]) -> list[int]:
+        return self._run_batch("document_window", requests)
+
+    def _cite_concurrent(self, requests: Sequence[CiteRequest]) -> list[bool]:
+        return self._run_batch("cite", requests)
 
     def list_tools(self) -> list[Tool]:
         """The tools of the skill's namespace."""
@@ -280,6 +288,35 @@ class Csi(Protocol):
             messages, output, params, max_attempts, source, examples, on_limit, locale
         )
         return ExtractionStream(extractor, partial(self.chat_stream, model))
+
+    def extract_document(
+        self,
+        model: str,
+        document: File | Sequence[str],
+        output: type[Output],
+        params: ChatParams | None = None,
+        *,
+        instructions: str | None = None,
+        examples: Examples = (),
+        locale: str | None = None,
+        max_attempts: int = 3,
+    ) -> DocumentExtraction[Output]:
+        """Like `extract_detailed`, for a file or the texts of its pages, of any length.
+
+        What the model cannot read at once is read in parts. A value that is nowhere is `None`, or
+        an error if it is required. The `source` of a `Quote` is its page, counted from 0.
+        """
+        if isinstance(document, File):
+            document = self.read(document)
+        if isinstance(document, str) or not all(isinstance(page, str) for page in document):
+            raise TypeError("extract_document takes a File, or a list of texts: write [text].")
+        given = (model, list(document), output, params, instructions, examples, locale)
+        extractor = DocumentExtractor(self.chat_concurrent, *given, max_attempts)
+        window = 0
+        # A CSI that lacks the operation sets no window, and a chat will report any other failure.
+        with suppress(CsiError):
+            (window,) = self._document_window_concurrent([WindowRequest(model)])
+        return extractor.run(window)
 
     @overload
     def decide(self, model: str, state: State, questions: Choice[Pick]) -> ChoiceAnswer[Pick]: ...

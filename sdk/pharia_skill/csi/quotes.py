@@ -12,6 +12,8 @@ from pydantic_core import CoreSchema, core_schema
 
 from .inference.types import ChatParams, Message, Role
 
+_Places = dict[str, list[tuple[int, int]]]
+
 # Not pydantic's own context: that is the author's, and a class with an `__init__` loses it.
 _locator: ContextVar["_Locator | None"] = ContextVar("locator", default=None)
 
@@ -26,6 +28,8 @@ class Quote(str):
     source: int | None = None
     start: int | None = None
     end: int | None = None
+    page: int | None = None
+    """From `extract_document`, the page as people count it: `source + 1`."""
 
     @classmethod
     def __get_pydantic_core_schema__(cls, kind: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
@@ -58,9 +62,12 @@ def sources_of(messages: Sequence[Message], params: ChatParams) -> list[str]:
 
 
 @contextmanager
-def quoting(sources: Sequence[str] | None) -> Iterator[None]:
-    """A `Quote` that is validated meanwhile has to be in `sources`, and gets its offsets."""
-    locator = None if sources is None else _Locator(sources)
+def quoting(sources: Sequence[str] | None, on_pages: _Places | None = None) -> Iterator[None]:
+    """A `Quote` that is validated meanwhile has to be in `sources`, and gets its offsets.
+
+    With `on_pages`, the sources are a document's pages, and these are the places of its quotes.
+    """
+    locator = None if sources is None else _Locator(sources, on_pages)
     token = _locator.set(locator)
     try:
         yield
@@ -76,9 +83,9 @@ class _Locator:
     It holds quotes weakly, since pydantic also makes some for branches of a union that it drops.
     """
 
-    def __init__(self, sources: Sequence[str]) -> None:
-        self._sources = sources
-        self._places: dict[str, list[tuple[int, int]]] = {}
+    def __init__(self, sources: Sequence[str], on_pages: _Places | None) -> None:
+        self._sources, self._is_paged = sources, on_pages is not None
+        self._places = on_pages or {}
         self._quotes = defaultdict[str, WeakValueDictionary[int, Quote]](WeakValueDictionary)
 
     def add(self, quote: Quote) -> None:
@@ -88,14 +95,20 @@ class _Locator:
         if not self._places[words]:
             raise ValueError("it must be copied word for word from the text")
         repeats = self._quotes[words]
-        _put(quote, self._places[words], len(repeats))
+        self._put(quote, len(repeats))
         repeats[id(quote)] = quote
 
     def settle(self) -> None:
         """Numbers the quotes again, without those that pydantic has dropped."""
-        for words, repeats in self._quotes.items():
+        for repeats in self._quotes.values():
             for number, quote in enumerate(repeats.values()):
-                _put(quote, self._places[words], number)
+                self._put(quote, number)
+
+    def _put(self, quote: Quote, number: int) -> None:
+        places = self._places[quote]
+        quote.source, quote.start = places[number % len(places)]
+        quote.end = quote.start + len(quote)
+        quote.page = quote.source + 1 if self._is_paged else None
 
     def _find(self, words: str) -> list[tuple[int, int]]:
         """Each source and offset where `words` are no part of a longer word, or else all."""
@@ -114,11 +127,6 @@ class _Locator:
             while start >= 0:
                 yield number, start
                 start = text.find(words, start + len(words))
-
-
-def _put(quote: Quote, places: list[tuple[int, int]], number: int) -> None:
-    quote.source, quote.start = places[number % len(places)]
-    quote.end = quote.start + len(quote)
 
 
 def _joins_a_word(character: str) -> bool:

@@ -114,7 +114,7 @@ def _built(target: str, files: EmbeddedFiles) -> dict[str, type]:
             definition = importing.load(bundle, files)
             warnings = importing.import_ahead(bundle)
         with importing.explained(bundle):
-            metadata = definition.metadata
+            metadata, _ = definition.metadata, definition.has_quotes
     except Failure as failure:
         _report(error=failure.message, traceback=failure.traceback)
         raise

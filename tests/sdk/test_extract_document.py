@@ -1,0 +1,254 @@
+import json
+import random
+import re
+from datetime import date
+from decimal import Decimal
+
+import jsonschema
+import pytest
+from pydantic import BaseModel, Field, model_validator
+
+from pharia_host.constraints.written.source import Source
+from pharia_skill import ChatParams, Csi, CsiError, File, Message, Quote
+from pharia_skill.csi import ChatResponse, FinishReason, TokenUsage
+from pharia_skill.csi.inference import Assessment
+from pharia_skill.testing import RecordingCsi, ReplayCsi, ScriptedCsi, StubCsi
+
+
+class Line(BaseModel):
+    name: Quote
+    amount: Decimal
+
+
+class Terms(BaseModel):
+    notice: Quote | None = Field(description="The period of notice")
+
+
+class Bill(BaseModel):
+    terms: Terms
+    lines: list[Line]
+    total: Decimal | None
+
+
+PATTERNS = {"notice": r"notice of (\d+ days)", "total": r"Total (\d+\.\d\d)"}
+
+
+class Reader(Csi):
+    """A faultless model with a small context, behind a CSI that can only chat."""
+
+    def __init__(self, context=5_000, most_items=1_000):
+        self.context, self.most_items, self.requests = context, most_items, []
+
+    def chat_concurrent(self, requests):
+        return list(map(self.reply, requests))
+
+    def reply(self, request):
+        text, schema = request.messages[-1].content, request.params.response_format.schema
+        if len(text) > self.context:
+            raise CsiError("The prompt is too long.")
+        self.requests.append(request)
+        confidence = {}
+        answer = self.fill(schema, text, "", confidence)
+        jsonschema.validate(answer, schema)
+        reason = "length" if len(confidence) > 2 * self.most_items else "stop"
+        message, usage = Message.assistant(json.dumps(answer)), TokenUsage(len(text), 1)
+        return ChatResponse(message, FinishReason(reason), [], usage, confidence=confidence)
+
+    def fill(self, schema, text, at, confidence):
+        if fields := schema.get("properties"):
+            return {n: self.fill(own, text, f"{at}/{n}", confidence) for n, own in fields.items()}
+        if "items" in schema:
+            found = re.findall(r"Item: (.*?)\s+costs (\d+\.\d\d)", text)
+            for index, (_, amount) in enumerate(found):
+                confidence |= {f"{at}/{index}/name": 1, f"{at}/{index}/amount": float(amount) / 1e3}
+            return [{"name": name, "amount": amount} for name, amount in found]
+        found = re.search(PATTERNS[at.rpartition("/")[2]], text)
+        confidence[at] = 0.3 if "perhaps" in text else 0.9
+        return found and found[1]
+
+
+def prose(pages):
+    sentence = "The supplier keeps its records in good order and shows them on request."
+    return ["\n\n".join([f"{sentence} {sentence}"] * 12) for _ in range(pages)]
+
+
+def test_a_file_that_fits_is_one_extraction_whose_quotes_name_their_page():
+    csi, pages = Reader(), ["Item: Nut costs 1.50", "", "We give notice of 30 days.\nTotal 1.50"]
+    csi.read_concurrent = StubCsi().read_concurrent
+    found = csi.extract_document("m", File("a.txt", "\f".join(pages).encode()), Bill)
+    assert len(csi.requests) == 1
+    notice = found.value.terms.notice
+    assert (notice, notice.source, notice.page, notice.start, notice.end) == (
+        "30 days",
+        2,
+        3,
+        18,
+        25,
+    )
+    assert found.pages == {
+        "/terms/notice": 3,
+        "/lines/0/name": 1,
+        "/lines/0/amount": 1,
+        "/total": 3,
+    }
+    assert found.confidence["/terms/notice"] == 0.9
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_list_has_each_line_once_and_at_its_own_place_wherever_the_seams_fall(seed):
+    seeded = random.Random(seed)
+    # Few names and amounts make many equal lines. A record may also cross a line or a page.
+    names, amounts = ["Nut", "Wing Nut", "Nut 12", "Bolt"], ["1.50", "20.00", "15.00"]
+    lines = [(seeded.choice(names), seeded.choice(amounts)) for _ in range(400)]
+    lines = lines[:1] * 400 if seed < 4 else lines
+    inner, outer = [(" ", "\n"), ("\t", "\n"), ("\n", "\n\n"), (" ", ". ")][seed % 4]
+    pages, places = [""], []
+    for name, amount in lines:
+        places.append((len(pages) - 1, len(pages[-1]) + len("Item: ")))
+        pages[-1] += f"Item: {name}"
+        if inner == "\n" and seeded.random() < 0.03:
+            pages.append("")
+        pages[-1] += f"{inner}costs {amount}{outer}"
+        pages += [""] * (seeded.random() < 0.02)
+    found = Reader(most_items=seeded.choice([50, 1_000])).extract_document("m", pages, list[Line])
+    assert [(line.name, str(line.amount)) for line in found.value] == lines
+    assert [(line.name.source, line.name.start) for line in found.value] == places
+    confidences = [found.confidence[f"/{index}/amount"] for index in range(400)]
+    assert confidences == [float(amount) / 1e3 for _, amount in lines]
+
+
+def test_a_single_value_is_looked_for_where_it_is_likeliest_and_the_surest_answer_wins():
+    csi, pages = Reader(), prose(300)
+    pages[40] += "\n\n# Ending\n\nThe period is perhaps a notice of 5 days."
+    pages[217] += "\n\n# Ending\n\nThe period is surely a notice of 90 days."
+    notice = csi.extract_document("m", pages, Terms).value.notice
+    assert (notice, notice.source) == ("90 days", 217)
+    assert pages[217][notice.start : notice.end] == notice
+    assert len(csi.requests) == 3
+
+
+def test_a_value_is_found_where_no_word_points_to_it():
+    class Brief(BaseModel):
+        notice: Quote = Field(validation_alias="zzz")
+
+    pages = prose(9)
+    pages[5] += " They give notice of 7 days."
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(PATTERNS, "zzz", PATTERNS["notice"])
+        assert Reader().extract_document("m", pages, Brief).value.notice.page == 6
+
+
+@pytest.mark.parametrize("pages", [[], [" "], prose(1), prose(9)], ids=len)
+def test_a_value_that_is_nowhere_is_none_or_its_default_or_an_error(pages):
+    class Lenient(BaseModel):
+        terms: Terms | None
+        total: Decimal = Decimal(7)
+
+    class Strict(BaseModel):
+        total: Decimal
+
+    assert Reader().extract_document("m", pages, Lenient).value == Lenient(terms=None)
+    with pytest.raises(CsiError, match="does not give 'total', which Strict requires"):
+        Reader().extract_document("m", pages, Strict)
+
+
+def test_an_unsure_number_that_the_text_lacks_is_not_taken():
+    replies = [['{"total": "99"}', Assessment({"/total": sure})] for sure in (0.1, 0.9)]
+    csi = ScriptedCsi(*replies)
+    totals = [csi.extract_document("m", ["Ninety-nine."], Bill).value.total for _ in replies]
+    assert totals == [None, 99]
+
+
+def test_a_quote_that_the_model_was_forced_to_is_not_taken():
+    csi = ScriptedCsi(['{"notice": "Title"}', Assessment({"/notice": 1e-5})])
+    assert csi.extract_document("m", ["Title"], Terms).value.notice is None
+
+
+def test_the_work_grows_with_the_length():
+    work = [Reader().extract_document("m", prose(n), Bill).usage.prompt for n in (5, 50)]
+    assert 9 < work[1] / work[0] < 11
+
+
+def test_validators_see_the_whole_and_no_part():
+    class Checked(BaseModel):
+        lines: list[Line] = Field(min_length=300)
+        total: Decimal
+
+        @model_validator(mode="after")
+        def adds_up(self):
+            assert sum(line.amount for line in self.lines) == self.total, "it does not add up"
+            return self
+
+    pages = ["Item: Nut costs 1.50\n" * 100] * 3
+    assert Reader().extract_document("m", [*pages, "Total 450.00"], Checked).value.total == 450
+    with pytest.raises(CsiError, match="does not add up"):
+        Reader().extract_document("m", [*pages, "Total 451.00"], Checked)
+
+
+def test_a_reply_that_no_part_is_small_enough_for_names_the_setting():
+    with pytest.raises(CsiError, match=r"limits\.default-max-tokens"):
+        Reader(most_items=2).extract_document("m", ["Item: Nut costs 1.50\n" * 100], list[Line])
+
+
+def test_a_failure_that_is_not_about_length_comes_through_after_a_few_tries():
+    csi = ScriptedCsi(*[CsiError("No such model.")] * 6)
+    with pytest.raises(CsiError, match="No such model"):
+        csi.extract_document("m", prose(300), Bill)
+
+
+def test_a_part_reads_a_doubtful_spelling_as_the_whole_document_would():
+    csi, pages = Reader(), prose(30)
+    pages[3] += " A fee of 12,50 € is due on 25/04/2026."
+    pages[20] += "\n\n# Sum\n\nThe total is 1.234, as of 03/04/2026."
+    csi.extract_document("m", pages, Bill)
+    asked = next(r for r in csi.requests if "1.234" in r.messages[-1].content)
+    source = Source(asked.params.sources, one_document=True)
+    assert source.amount("1.234") == 1234
+    assert source.moment("03/04/2026", set()) == (date(2026, 4, 3), None)
+    assert "12,50" not in asked.messages[-1].content
+
+
+def test_a_part_gets_the_instructions_its_share_of_each_example_and_its_tables_head():
+    example = Bill(terms=Terms(notice=None), lines=[Line(name="Pin", amount=2)], total=2)
+    csi, pages = Reader(), ["What\tPrice\n" + "Item: Nut\tcosts 1.50\n" * 300]
+    options = {"instructions": "Be exact.", "examples": [("Pin 2", example)], "locale": "de_DE"}
+    csi.extract_document("m", pages, Bill, ChatParams(seed=1), **options)
+    system, _, shown, text = csi.requests[2].messages
+    assert system.content.startswith("Be exact.")
+    assert json.loads(shown.content) == {"lines": [{"name": "Pin", "amount": "2"}]}
+    assert text.content.startswith("What\tPrice\nItem: Nut\t")
+    assert (csi.requests[2].params.locale, csi.requests[2].params.seed) == ("de_DE", 1)
+
+
+def test_a_dict_gathers_its_keys_and_a_class_may_hold_itself():
+    class Node(BaseModel):
+        prices: dict[str, int]
+        child: "Node | None" = None
+
+    class Prices(StubCsi):
+        def _document_window_concurrent(self, requests):
+            return [100]
+
+        def chat_concurrent(self, requests):
+            found = (re.findall(r"(\S+)=(\d+)", r.messages[-1].content) for r in requests)
+            texts = (json.dumps({"prices": {k: int(v) for k, v in own}}) for own in found)
+            return ScriptedCsi(*texts).chat_concurrent(requests)
+
+    pages = [f"a/{n}={n} {page}" for n, page in enumerate(prose(3))]
+    found = Prices().extract_document("m", pages, Node)
+    assert found.value == Node(prices={"a/0": 0, "a/1": 1, "a/2": 2})
+    assert found.pages["/prices/a~12"] == 3
+
+
+def test_a_recording_replays_a_document_that_was_read_in_parts(tmp_path):
+    pages = [*prose(3), "Item: Nut costs 1.50\nTotal 1.50"]
+    recording = RecordingCsi(Reader())
+    found = recording.extract_document("m", pages, Bill)
+    recording.save(tmp_path / "calls.json")
+    assert ReplayCsi(tmp_path / "calls.json").extract_document("m", pages, Bill) == found
+    assert found.value.lines == [Line(name="Nut", amount="1.50")]
+
+
+def test_one_text_in_place_of_the_pages_is_refused():
+    with pytest.raises(TypeError, match=r"write \[text\]"):
+        Reader().extract_document("m", "Total 1.50", Bill)
