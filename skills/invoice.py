@@ -1,13 +1,14 @@
-"""Typed values out of a file: its own text is read, and a scan is shown to a vision model."""
+"""An invoice of any length as typed values, each with its page, and a check of its sums."""
 
 from datetime import date
 from decimal import Decimal
 
 from pydantic import BaseModel, Field
 
-from pharia_skill import ChatParams, Csi, CsiError, File, Message, skill
+from pharia_skill import ChatParams, Csi, File, Message, NoTextError, Quote, skill
 
-TASK = "Extract the seller's name, the date of issue and the total amount from this invoice."
+TASK = "Extract this invoice. Copy dates and amounts as they are written."
+LOOK = "Extract the seller's name, the date of issue and the total amount from this invoice."
 SCANNED = "is an image with no text.]"
 
 
@@ -16,28 +17,51 @@ class Input(BaseModel):
     locale: str | None = Field(None, description="How the invoice is written, such as en_GB.")
 
 
+class Line(BaseModel):
+    description: Quote
+    quantity: Decimal | None
+    unit_price: Decimal | None
+    amount: Decimal
+
+
 class Invoice(BaseModel):
+    seller: Quote | None
+    issued: date | None = Field(description="The invoice date (Rechnungsdatum)")
+    lines: list[Line] = []
+    subtotal: Decimal | None = Field(None, description="The sum before tax (Zwischensumme, netto)")
+    total: Decimal = Field(description="The total due, with tax (Gesamtbetrag, brutto)")
+
+
+class Scan(BaseModel):
     seller: str = Field(max_length=80)
     issued: date | None
     total: Decimal = Field(max_digits=12, decimal_places=2)
 
 
 class Output(Invoice):
+    adds_up: bool = False
+    page: dict[str, int] = {}
     confidence: dict[str, float]
 
 
 @skill
 def invoice(csi: Csi, input: Input) -> Output:
-    """Read the seller, the date and the total. A scan needs a model called `vision`."""
+    """Read the seller, the date, the lines and the total, and check that the lines add up."""
     try:
         pages = csi.read(input.file)
-    except CsiError:
+    except NoTextError:
         pages = []
     # Even one scanned page may hold the total.
-    if pages and not any(page.endswith(SCANNED) for page in pages):
-        model, message = "default", Message.user("\n\n".join([TASK, *pages]))
-    else:
-        model, message = "vision", Message.user(TASK, images=[input.file])
-    params = ChatParams(max_tokens=128)
-    result = csi.extract_detailed(model, [message], Invoice, params, locale=input.locale)
-    return Output(**result.value.model_dump(), confidence=result.confidence)
+    if not pages or any(page.endswith(SCANNED) for page in pages):
+        return look_at(csi, input)
+    read = csi.extract_document("default", pages, Invoice, instructions=TASK, locale=input.locale)
+    found = read.value
+    adds_up = sum(line.amount for line in found.lines) in (found.subtotal, found.total)
+    return Output(**dict(found), adds_up=adds_up, page=read.pages, confidence=read.confidence)
+
+
+def look_at(csi: Csi, input: Input) -> Output:
+    """Without the extra `ocr`, a scan is shown to a model called `vision`."""
+    message, params = Message.user(LOOK, images=[input.file]), ChatParams(max_tokens=128)
+    seen = csi.extract_detailed("vision", [message], Scan, params, locale=input.locale)
+    return Output(**dict(seen.value), confidence=seen.confidence)

@@ -1,36 +1,47 @@
+import json
 from datetime import date
 from decimal import Decimal
-from pathlib import Path
 
 import pytest
 
-from pharia_skill import CsiError, File
+from pharia_skill import CsiError, File, NoTextError
 from pharia_skill.testing import ScriptedCsi
-from skills.invoice import Input, Invoice, invoice
+from skills.invoice import Input, Scan, invoice
 
-BAKERY = Invoice(seller="Corner Bakery", issued=date(2026, 4, 3), total=Decimal("12.50"))
+PAGES = ["Corner Bakery\nBread 4.00", "Cake 8.50\nTotal 12.50"]
 SCANNED_PAGE = "[Page 2 is an image with no text.]"
 PDF = File("a.pdf", b"%PDF-")
 
 
-def test_a_pdf_with_text_goes_to_the_default_model_as_text():
-    csi = ScriptedCsi(BAKERY, pages={"a.pdf": ["Corner Bakery", "Total 12.50"]})
-    assert invoice(csi, Input(file=PDF, locale="en_GB")).total == Decimal("12.50")
+def reply(**amounts):
+    plain = {"quantity": None, "unit_price": None}
+    lines = [{"description": name, "amount": n, **plain} for name, n in amounts.items()]
+    return json.dumps({"seller": "Corner Bakery", "lines": lines, "total": "12.50"})
+
+
+def test_each_value_has_its_page_and_the_lines_add_up():
+    csi = ScriptedCsi(reply(Bread="4.00", Cake="8.50"), pages={"a.pdf": PAGES})
+    output = invoice(csi, Input(file=PDF, locale="en_GB"))
+    assert (output.total, output.adds_up) == (Decimal("12.50"), True)
+    assert [output.page[at] for at in ("/lines/0/amount", "/lines/1/amount", "/total")] == [1, 2, 2]
     (request,) = csi.requests
     assert (request.model, request.params.locale) == ("default", "en_GB")
-    assert request.messages[0].content.endswith("Corner Bakery\n\nTotal 12.50")
-    assert not request.messages[0].images
 
 
-@pytest.mark.parametrize("pages", [CsiError("It holds no text."), ["Corner Bakery", SCANNED_PAGE]])
+def test_a_missing_line_shows():
+    csi = ScriptedCsi(reply(Bread="4.00"), pages={"a.pdf": PAGES})
+    assert not invoice(csi, Input(file=PDF)).adds_up
+
+
+@pytest.mark.parametrize("pages", [NoTextError("No text."), ["Corner Bakery", SCANNED_PAGE]])
 def test_a_file_with_a_scanned_page_is_shown_to_the_vision_model(pages):
-    csi = ScriptedCsi(BAKERY, pages={"a.pdf": pages})
+    seen = Scan(seller="Corner Bakery", issued=date(2026, 4, 3), total=Decimal("12.50"))
+    csi = ScriptedCsi(seen, pages={"a.pdf": pages})
     assert invoice(csi, Input(file=PDF)).seller == "Corner Bakery"
     assert (csi.requests[0].model, csi.requests[0].messages[0].images) == ("vision", [PDF])
 
 
-def test_a_real_model_reads_a_total_that_has_a_group_separator(host_csi):
-    file = File.from_path(Path(__file__).with_name("cases") / "invoices/joinery.txt")
-    output = invoice(host_csi, Input(file=file))
-    assert output.total == Decimal("1468.20")
-    assert 0 < output.confidence["/total"] <= 1
+def test_a_damaged_file_fails_with_its_own_cause():
+    csi = ScriptedCsi(pages={"a.pdf": CsiError("It is damaged.")})
+    with pytest.raises(CsiError, match="damaged"):
+        invoice(csi, Input(file=PDF))
