@@ -68,6 +68,18 @@ def best(http, collection, query, **more):
     return [hit["document_path"]["name"] for hit in response.json()]
 
 
+def test_a_hit_names_its_page_and_headings(admin, index):
+    admin.put("open/places/docs/lease", json={"text": ["# Lease\n\nHi.", "7. Notice\n\nA month."]})
+    asked = {"query": "month", "mode": "keyword"}
+    (hit,) = admin.post("open/places/indexes/default/search", json=asked).json()
+    assert (hit["page"], hit["headings"]) == (2, ["Lease", "7. Notice"])
+    assert (
+        "  lease > Lease > 7. Notice  (page 2, characters 0-18)\n"
+        in index("search", "open/places", "month", "--mode", "keyword").output
+    )
+    admin.delete("open/places")
+
+
 def test_a_running_host_sees_what_the_commands_write(host, admin, index, tmp_path):
     admin.put("open/cli/docs/first", json={"text": "The first note."})
     assert best(admin, "open/cli", "volcano") == ["first"]

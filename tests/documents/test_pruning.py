@@ -73,6 +73,14 @@ async def test_another_folders_document_is_replaced_only_on_request(add, a, tmp_
     assert (await add(b, replace=True), add.failed) == ({**A, **B}, False)
 
 
+async def test_an_untouched_file_is_read_again_by_a_changed_reader(add, tmp_path, monkeypatch):
+    pages = folder(tmp_path / "pages", {"a.html": "<del>49</del>39"})
+    with monkeypatch.context() as patch:
+        patch.setattr("pharia_host.files.html.marked", lambda text, **marks: text)
+        assert await add(pages) == {"a.html": "4939"}
+    assert await add(pages) == {"a.html": "~~49~~ 39"}
+
+
 async def test_records_of_two_files_with_one_id_do_not_replace_each_other(add, tmp_path):
     files = {f"{name}.jsonl": f'{{"id": "1", "text": "{name}"}}' for name in "xy"}
     folder(tmp_path, files)

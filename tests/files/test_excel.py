@@ -108,6 +108,19 @@ def test_a_text_box_and_a_chart_follow_the_cells():
     ]
 
 
+def test_a_checkbox_has_its_tick():
+    anchor = "<controlPr><anchor><from><col>1</col><row>2</row></from></anchor></controlPr>"
+    control = f'<controls><control shapeId="2" r:id="box">{anchor}</control></controls></worksheet>'
+    link = '<Relationship Id="box" Type="ctrlProp" Target="../box.xml"/></Relationships>'
+    parts = {
+        SHEET: ("</worksheet>", control),
+        "xl/worksheets/_rels/sheet1.xml.rels": ("</Relationships>", link),
+        "xl/box.xml": '<formControlPr objectType="CheckBox" checked="Checked"/>',
+    }
+    data = workbook(lambda _, sheet: sheet.insert_textbox("C1", "Paid"))
+    assert rows(changed(data, parts)) == ["☒ Paid"]
+
+
 def test_a_text_that_many_cells_share_cannot_grow_without_bound(monkeypatch):
     monkeypatch.setattr(excel, "_MOST_CHARACTERS", 5000)
     with pytest.raises(Unreadable, match="more than 5,000 characters"):

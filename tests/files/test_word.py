@@ -137,6 +137,26 @@ def test_every_cell_stays_in_its_column():
     assert read(f"<w:tbl>{row('Menu', inner)}</w:tbl>") == "Menu\n\na\tb"
 
 
+def test_a_cell_may_hold_only_its_number():
+    rows = row(clause("<w:r/>"), "Pen") + row(clause("<w:r/>"), "Ink")
+    assert read(f"<w:tbl>{rows}</w:tbl>") == "1.\tPen\n2.\tInk"
+
+
+def test_a_contracts_articles_and_sections_keep_their_spelling():
+    levels = (
+        '<w:lvl w:ilvl="0"><w:start w:val="2"/><w:numFmt w:val="upperRoman"/>'
+        '<w:lvlText w:val="Article %1."/></w:lvl><w:lvl w:ilvl="1"><w:start w:val="9"/>'
+        '<w:numFmt w:val="decimalZero"/><w:isLgl/><w:lvlText w:val="Section %1.%2"/></w:lvl>'
+    )
+    numbering = (
+        f'<w:abstractNum w:abstractNumId="0">{levels}</w:abstractNum>'
+        '<w:num w:numId="1"><w:abstractNumId w:val="0"/></w:num>'
+    )
+    assert read(clause("Fees") + clause("a", 1) + clause("b", 1), numbering=numbering) == (
+        "Article II. Fees\n\n  Section 2.09 a\n\n  Section 2.10 b"
+    )
+
+
 def test_a_footnote_is_marked_and_follows_the_body():
     mark = f'<w:r><w:rPr>{UP}</w:rPr><w:footnoteReference w:id="7"/></w:r>'
     note = f'<w:footnote w:id="7">{paragraph(run("Net") + run("to", "<w:vanish/>"))}</w:footnote>'

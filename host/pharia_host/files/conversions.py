@@ -108,7 +108,9 @@ class _Writer:
             more = [self._block(block, False) for block in blocks]
             # A list that goes on at a lower level hangs from an item with no text of its own.
             own = more.pop(0) if blocks and blocks[0].kind != "list" else ""
-            lines = [f"{item.marker_label or label} {own}"] if own else []
+            # A table's first column may hold nothing but such a number.
+            is_shown = own or items.marker != "bullet"
+            lines = [f"{item.marker_label or label} {own}".rstrip()] if is_shown else []
             # Indenting a table would put spaces into its first cells.
             lines += [text if "\t" in text else _indented(text) for text in more if text]
             if lines:

@@ -9,6 +9,7 @@ from .conversions import equation, numeral
 from .marks import marked, written
 from .office import Element, Package, attribute, is_true, name_of
 from .tables import table_text
+from .text import Unreadable
 
 _NUMBERINGS = {"alphaLc": "lower_alpha", "alphaUc": "upper_alpha"}
 _NUMBERINGS |= {"romanLc": "lower_roman", "romanUc": "upper_roman"}
@@ -48,10 +49,14 @@ def graphic_text(package: Package, part: str, graphic: Element) -> str:
     """What a frame or a picture in `part` shows."""
     if (table := graphic.find(".//{*}tbl")) is not None:
         return table_text(_rows(table))
-    if (chart := graphic.find(".//{*}chart")) is not None:
-        return _chart(package.tree(package.target(part, attribute(chart, "id"))))
-    if (diagram := graphic.find(".//{*}relIds")) is not None:
-        return "\n".join(_diagram(package.tree(package.target(part, attribute(diagram, "dm")))))
+    for link in graphic.iter("{*}chart", "{*}relIds"):
+        try:
+            data = package.tree(
+                package.target(part, attribute(link, "dm") or attribute(link, "id"))
+            )
+            return _chart(data) if name_of(link) == "chart" else "\n".join(_diagram(data))
+        except (ValueError, SyntaxError, Unreadable) as cause:
+            return f"[A chart or diagram is not read: {cause}.]"
     for embedded in graphic.iter("{*}oleObj", "{*}OLEObject"):
         program = embedded.get("progId") or embedded.get("ProgID") or "unknown"
         return f"[An embedded object ({program}) is not read.]"

@@ -56,6 +56,7 @@ class _Book:
             items = _released(package.stream(strings, "si", largest=_MOST_STRINGS))
             self._strings = list(map(_string, items))
         self._characters = 0
+        self._ticks: dict[tuple[str, str], str] = {}
 
     def pages(self) -> Iterator[str]:
         for sheet in self._root.iterfind("{*}sheets/{*}sheet"):
@@ -72,9 +73,21 @@ class _Book:
         drawing = self._package.related(sheet, "drawing")
         shapes = self._package.related_tree(sheet, "drawing")
         for shape in shapes.iter("{*}sp", "{*}pic", "{*}graphicFrame"):
-            if next(shape.iterancestors("{*}Fallback"), None) is None:
-                text = shape_text(shape.find("{*}txBody"))
+            own: Element = next(shape.iter("{*}cNvPr"), {})
+            text = shape_text(shape.find("{*}txBody"))
+            if tick := self._ticks.get((sheet, own.get("id"))):
+                yield f"{tick} {text}".strip()
+            elif not (
+                is_true(own.get("hidden")) or any(map(len, shape.iterancestors("{*}Fallback")))
+            ):
                 yield text or graphic_text(self._package, drawing, shape)
+
+    def _note_tick(self, sheet: str, control: Element) -> None:
+        """A checkbox's state lies apart from its label, which is a shape."""
+        if part := self._package.target(sheet, attribute(control, "id")):
+            state = self._package.tree(part)
+            if state.get("objectType") in ("CheckBox", "Radio"):
+                self._ticks[sheet, control.get("shapeId")] = "☐☒"[state.get("checked") == "Checked"]
 
     def _rows(self, sheet: str) -> Iterator[list[str]]:
         rows = self._visible(sheet)
@@ -98,7 +111,12 @@ class _Book:
         merges, hidden, number = self._merges(sheet), set[int](), 0
         spanning: list[tuple[range, int, Cell]] = []
         formulas: dict[str, tuple[str, str]] = {}
-        for element in _released(self._package.stream(sheet, "col", "row")):
+        for element in _released(self._package.stream(sheet, "col", "row", "control")):
+            if name_of(element) == "control":
+                self._note_tick(sheet, element)
+                continue
+            if name_of(element.getparent()) not in ("cols", "sheetData"):
+                continue  # The anchor of a control or of an embedded object.
             unseen = is_true(element.get("hidden")) or "0" in map(element.get, ("width", "ht"))
             if name_of(element) == "col":
                 last = min(int(element.get("max")), _COLUMNS)

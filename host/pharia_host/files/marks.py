@@ -6,8 +6,8 @@ the marks once the runs are joined.
 
 import re
 
-# Private characters, in pairs that open and close.
-_RAISED, _LOWERED, _STRUCK = "\U0010ff00\U0010ff01", "\U0010ff02\U0010ff03", "\U0010ff04\U0010ff05"
+# Noncharacters, in pairs that open and close.
+_RAISED, _LOWERED, _STRUCK = "\ufde0\ufde1", "\ufde2\ufde3", "\ufde4\ufde5"
 _ANY = re.compile(f"[{_RAISED}{_LOWERED}{_STRUCK}]")
 
 

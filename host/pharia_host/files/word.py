@@ -16,9 +16,12 @@ from .office import MB, Element, Package, attribute, has_text, is_true, name_of,
 from .text import FileContent, Unreadable
 
 _MOST_PARAGRAPHS = 50_000
-# anydoc would turn these into spaces, so private characters stand in for them.
-_PROTECT = str.maketrans("\t\n", "\U0010ff10\U0010ff11")
+_MOST_CHARACTERS = 10_000_000
+# anydoc would turn these into spaces, so noncharacters stand in for them.
+_PROTECT = str.maketrans("\t\n", "\ufde6\ufde7")
 _RESTORE = {new: old for old, new in _PROTECT.items()}
+# Stands before a number that has two digits, as in `Section 1.01`.
+_PADDED = "\ufde8"
 _CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 _GRAPHICS = ("drawing", "pict", "object", "AlternateContent")
 # What the common characters of symbol fonts show, by their code's low byte.
@@ -41,12 +44,14 @@ def read_word(data: bytes) -> FileContent:
 
 class _Document:
     def __init__(self, package: Package, main: str) -> None:
-        self._package, self._main, self._paragraphs = package, main, 0
+        self._package, self._main, self._paragraphs, self._characters = package, main, 0, 0
         trees = {
             kind: package.tree(part)
             for kind in ("styles", "numbering")
             if (part := package.beside(main, kind))
         }
+        if "numbering" in trees:
+            _mark_padded(trees["numbering"])
         self._shared = {kind: etree.tostring(tree) for kind, tree in trees.items()}
         self._styles = {
             attribute(style, "styleId"): (_value(style, "{*}basedOn"), _style_of(style))
@@ -72,6 +77,7 @@ class _Document:
 
     def _converted(self, parts: dict[str, bytes]) -> str:
         text = written(word_text(self._shared | parts).translate(_RESTORE))
+        text = re.sub(_PADDED + r"(\d*)", lambda number: number[1] and number[1].zfill(2), text)
         return re.sub(r"\n(?:[ \t]*\n){2,}", "\n\n", text).strip("\n")
 
     def _headers_and_footers(self, root: Element) -> list[list[str]]:
@@ -189,6 +195,9 @@ class _Document:
             text = _symbols(text, font) if (font := style.get("rFonts")) in _SYMBOLS else text
         else:
             return [child]
+        self._characters += len(text)
+        if self._characters > _MOST_CHARACTERS:
+            raise Unreadable(f"it has more than {_MOST_CHARACTERS:,} characters; split it")
         height = style.get("vertAlign")
         lifted = text.isdigit() and re.fullmatch(r"[4-9]|\d\d", style.get("position", ""))
         raised, lowered = height == "superscript" or bool(lifted), height == "subscript"
@@ -216,6 +225,16 @@ class _Lists:
             if any(attribute(start.getparent(), "ilvl") == "0" for start in starts):
                 self._current[definition] = number
         return self._current.setdefault(definition, number)
+
+
+def _mark_padded(numbering: Element) -> None:
+    for definition in numbering.iterfind("{*}abstractNum"):
+        for level in definition.iterfind("{*}lvl"):
+            if _value(level, "{*}numFmt") == "decimalZero":
+                place = f"%{int(attribute(level, 'ilvl')) + 1}"
+                for label in definition.iter("{*}lvlText"):
+                    padded = attribute(label, "val").replace(place, _PADDED + place)
+                    label.set(_tag(label, "val"), padded)
 
 
 def _runs(parent: Element) -> Iterator[Element]:

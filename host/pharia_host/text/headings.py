@@ -13,7 +13,8 @@ _DIVISIONS = "§|art\\.|article|artikel|section|clause|abschnitt"
 _PARTS = "part|chapter|annex|appendix|schedule|exhibit|teil|kapitel|anlage|anhang"
 _LABEL = re.compile(
     rf" *(?:(?P<part>(?i:{_PARTS}) (?:\d+|[IVX]+|[A-Z]))|(?P<division>(?i:{_DIVISIONS}) ?)?"
-    r"(?P<number>\d{1,3}(?:\.[1-9]\d?)*[a-z]?|(?<= )[IVX]+|[IVX]+(?=\.)))[.:]?(?:[ \t]+[-–—]? *|$)"
+    r"(?P<number>\d{1,3}(?:\.(?(division)\d|[1-9])\d?)*[a-z]?"
+    r"|(?<= )[IVX]+|[IVX]+(?=\.)))[.:]?(?:[ \t]+[-–—]? *|$)"
 )
 _TITLE = re.compile(r"[^\W\d_][^\t]{0,79}(?<![.,;:!?。\d])")
 # A shorter line is more likely part of an address or a list than the text under a heading.
