@@ -10,6 +10,7 @@ from dataclasses import replace
 import peft
 import pytest
 import torch
+import transformers
 
 from pharia_host.config.settings import EngineSettings
 from pharia_host.engine.client import Engine, RelayedEngine
@@ -29,6 +30,7 @@ from tests.support.checkpoints import HYBRIDS, tiny_checkpoint
 
 from .reference import GRANITE, Reference, engine_for, generate, mixed_jobs, tokens
 from .test_graphs import with_graphs
+from .test_vision import FIRST, Checkpoint
 
 DENSE_GRANITE_4 = GRANITE | {
     "num_local_experts": 0,
@@ -42,8 +44,8 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj.lora_"
 class Adapted(Reference):
     """A random adapter, on peft."""
 
-    def __init__(self, folder, seed=0, rank=4, only=""):
-        super().__init__(folder)
+    def __init__(self, folder, seed=0, rank=4, only="", **loader):
+        super().__init__(folder, **loader)
         targets = [name for name in lora.adaptable(self.model) if only in name]
         config = peft.LoraConfig(r=rank, lora_alpha=6, target_modules=targets)
         config.init_lora_weights = False
@@ -95,6 +97,16 @@ def test_the_same_prompts_under_several_adapters_equal_peft(tmp_path, architectu
     assert engine.stats.cached_tokens > cached
 
 
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen3_5"])
+def test_a_model_that_sees_has_its_adapter_also_for_the_tokens_of_an_image(tmp_path, architecture):
+    checkpoint = Checkpoint(tmp_path, architecture)
+    engine, parts = engine_for(tmp_path), ["Look at ", FIRST, "What is it?"]
+    adapted = Adapted(tmp_path, loader=transformers.AutoModelForImageTextToText).on(engine)
+    checkpoint.check_all(engine, parts)
+    checkpoint.model = adapted.model.get_base_model()
+    checkpoint.check(parts, *engine.run(replace(checkpoint.job(*parts), adapter=adapted.adapter)))
+
+
 def test_no_graph_replays_a_step_that_has_an_adapter(tiny, reference):
     engine = with_graphs(tiny)
     adapted, job = Adapted(tiny).on(engine), generate(tokens(5), 9, logprobs=1)
@@ -138,7 +150,7 @@ def test_what_is_no_adapter_of_the_model_is_refused_with_the_cause(tiny, tmp_pat
     causes = [
         ("other weights", Adapted(tiny_checkpoint(tmp_path, seed=1)).adapter.weights),
         ("damaged", good.adapter.weights[:-5]),
-        ("damaged", b""),
+        ("damaged", b"?"),
         ("no tensors", lora.encode({}, base, 1)),
         ("not finite", changed(A=down * math.nan)),
         ("not finite", lora.encode(good.tensors, base, math.inf)),
@@ -173,6 +185,7 @@ async def test_another_process_brings_its_adapter_also_to_a_restarted_engine(tin
     relaying = asyncio.create_task(owner.relay(ours))
     try:
         await engine.load(ModelSpec("m", tiny))
+        await engine.check_adapter("m", adapted.adapter)
         job = generate(tokens(5), adapter=adapted.adapter)
         adapted.check(job, [step async for step in engine.generate(job)])
         os.kill(owner.pid, signal.SIGKILL)

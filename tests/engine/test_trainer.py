@@ -1,14 +1,17 @@
 """The trainer's short cuts change no gradient, and an interruption changes no result."""
 
+from dataclasses import astuple, replace
+
 import pytest
 import torch
 
 from pharia_host.config.settings import EngineSettings
 from pharia_host.engine import trainer
-from pharia_host.engine.jobs import Example, ModelSpec, Training
+from pharia_host.engine.jobs import Example, LoadAdapter, ModelSpec, ScoreTokens, Training
 from tests.support.checkpoints import HYBRIDS, tiny_checkpoint
+from tests.support.pictures import tiny_vision_checkpoint
 
-from .reference import tokens
+from .reference import engine_for, tokens
 from .test_adapters import DENSE_GRANITE_4
 
 EXAMPLES = [
@@ -49,6 +52,16 @@ def test_gradients_equal_those_of_transformers_own_loss(
     assert loss == pytest.approx(expected.item(), rel=1e-4)
     gradients = torch.autograd.grad(expected, list(ours.parameters.values()))
     torch.testing.assert_close(found, list(gradients), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen3_5"])
+def test_what_a_model_that_sees_has_learnt_is_served(tmp_path, architecture):
+    folder = tiny_vision_checkpoint(tmp_path, architecture)
+    adapter = trainer.train(training(folder, tmp_path / "work", EXAMPLES[:2]), lambda _: None)
+    engine, (prompt, reply, chosen) = engine_for(folder), astuple(EXAMPLES[0])
+    job = ScoreTokens("m", prompt + reply, len(prompt))
+    _, [before], [after] = engine.run(LoadAdapter("m", adapter), job, replace(job, adapter=adapter))
+    assert all(after.tokens[at].logprob > before.tokens[at].logprob for at in chosen)
 
 
 def test_training_goes_on_where_it_was_interrupted(tiny, tmp_path, monkeypatch):

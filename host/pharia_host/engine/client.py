@@ -140,10 +140,12 @@ class Engine:
             except AdapterMissing as error:
                 await self._supply_adapter(job, loads, error)
 
-    async def load_adapter(self, model: str, adapter: Adapter | None) -> None:
+    async def check_adapter(self, model: str, adapter: Adapter | None) -> None:
         """Raises `AdapterRefused`. A job loads its adapter by itself, so this is only a check."""
-        work = LoadAdapter(model, adapter)
-        await self._adapter_loads.get(work, lambda: self._ask(work))
+        try:
+            await self._ask(LoadAdapter(model, adapter and Adapter(adapter.digest)))
+        except AdapterMissing as error:
+            await self._supply_adapter(LoadAdapter(model, adapter), 0, error)
 
     async def placeholder(self, size: ImageSize) -> str:
         return cast(str, await self._ask(size))
@@ -213,12 +215,13 @@ class Engine:
             return await _next(inbox)
 
     async def _supply_adapter(
-        self, job: Generate | ScoreTokens, loads: int, error: AdapterMissing
+        self, job: Generate | ScoreTokens | LoadAdapter, loads: int, error: AdapterMissing
     ) -> None:
         # A relayed job has only the digest, and the process that it came from has the weights.
         if not (job.adapter and job.adapter.weights) or loads == _ADAPTER_LOADS:
             raise error
-        await self.load_adapter(job.model, job.adapter)
+        work = LoadAdapter(job.model, job.adapter)
+        await self._adapter_loads.get(work, lambda: self._ask(work))
 
     async def _prepare(self, work: Work) -> None:
         await self.start()

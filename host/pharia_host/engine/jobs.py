@@ -83,19 +83,23 @@ class AdapterMissing(Overloaded):
 
 @dataclass(frozen=True)
 class Adapter:
-    """A LoRA adapter. `weights` is a safetensors file, which names the model that it is for."""
+    """A LoRA adapter. `weights` is a safetensors file, which names the model that it is for.
+    They travel to the engine only when it lacks them."""
 
     digest: str
     weights: bytes = field(default=b"", repr=False, compare=False)
 
     @classmethod
     def of(cls, weights: bytes) -> Self:
+        if not weights:
+            raise AdapterRefused("The adapter's file is empty. Run pharia-host tune again.")
         return cls(hashlib.sha256(weights).hexdigest(), weights)
 
 
 @dataclass(frozen=True)
 class LoadAdapter:
-    """Without an adapter, it only asks whether the model could take one."""
+    """Without an adapter, it only asks whether the model could take one. Without its weights, it
+    asks whether the model has it."""
 
     model: str
     adapter: Adapter | None

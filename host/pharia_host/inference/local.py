@@ -82,7 +82,7 @@ class ChatModel(Model):
         return changed(self, _adapter=adapter, likelihoods=likelihoods)
 
     async def check_adapter(self, name: str, adapter: Adapter | None) -> None:
-        await self._engine.load_adapter(self.spec.name, adapter)
+        await self._engine.check_adapter(self.spec.name, adapter)
 
     async def chat_stream(
         self, request: ChatRequest, caller: Caller, *, live: bool = True

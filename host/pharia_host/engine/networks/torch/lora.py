@@ -163,7 +163,8 @@ class LoadedAdapters:
         return self._loaded[digest]
 
     def load(self, model: str, adapter: Adapter, in_use: Container[object]) -> None:
-        if adapter.digest in self._loaded:
+        if adapter.digest in self._loaded or not adapter.weights:
+            self.get(adapter.digest)
             return
         try:
             tensors, base, scale = decode(adapter.weights)
