@@ -2,8 +2,9 @@
 
 python -m benchmarks.engine.adapters [--model SOURCE] [--requests 8 32]
 
-The adapters have random weights of the trainer's rank. Requests take them in turn, and have random
-prompts that share no prefix. The engine does not speculate. Speeds include the prompts.
+The adapters have random weights of the trainer's rank and type. Requests take them in turn, and have
+random prompts that share no prefix. The engine does not speculate.
+Speeds include the prompts.
 """
 
 import argparse
@@ -31,7 +32,7 @@ def random_adapter(engine: InlineEngine, folder: Path) -> Adapter:
     for projection in vars(engine.loop.model("m").network)["lora"].projections:
         for name, outputs in projection.outputs.items():
             for part, shape in (("A", (RANK, projection.inputs)), ("B", (outputs, RANK))):
-                tensors[lora.tensor_name(name, part)] = 0.01 * torch.randn(shape)
+                tensors[lora.tensor_name(name, part)] = 0.01 * torch.randn(shape).bfloat16()
     adapter = Adapter.of(lora.encode(tensors, lora.fingerprint(folder), 1))
     if refusal := engine.run(LoadAdapter("m", adapter))[0][0]:
         raise SystemExit(str(refusal))

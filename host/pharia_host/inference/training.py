@@ -71,7 +71,7 @@ async def train_adapter(
     if len(names) != 1:
         raise AdapterRefused(f"An adapter is for one model, but the cases name {len(names)}.")
     if not importlib.util.find_spec("peft"):
-        raise AdapterRefused("Training an adapter needs peft: pip install 'pharia-local[tune]'")
+        raise AdapterRefused('Training an adapter needs peft: pip install ".[tune]"')
     model = await inference.trainable(names.pop())
     examples, skipped = await examples_of(model, lessons)
     if not examples:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from pharia_host.caller import Caller
-from pharia_host.engine.jobs import Sampling, ScoreTokens
+from pharia_host.engine.jobs import AdapterRefused, LoadAdapter, Sampling, ScoreTokens
 from pharia_host.engine.speculation import DraftHistory, StepCosts
 from tests.engine.reference import Reference, engine_for, generate, reply, tokens
 from tests.support.checkpoints import HYBRIDS, hub_folder, tiny_checkpoint
@@ -91,6 +91,12 @@ def test_smollm_at_f16_has_the_logprobs_of_its_checkpoint_alone_and_in_a_batch(s
     model.check(engine, *jobs)
     for job in jobs:
         model.check(engine, job)
+
+
+def test_a_gguf_file_refuses_adapters(smol_gguf):
+    file = smol_gguf["F16"]
+    [[refusal]] = engine_for(unpacked(file), gguf=file).run(LoadAdapter("m", None))
+    assert isinstance(refusal, AdapterRefused) and "GGUF" in str(refusal)
 
 
 @pytest.mark.usefixtures("reckless_drafts")
