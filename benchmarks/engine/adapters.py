@@ -2,16 +2,14 @@
 
 python -m benchmarks.engine.adapters [--model SOURCE] [--requests 8 32]
 
-The adapters have random weights of the trainer's rank and type. Requests take them in turn, and have
-random prompts that share no prefix. The engine does not speculate.
-Speeds include the prompts.
+The adapters have random weights of the trainer's rank and type. Requests take them in turn, and
+have random prompts that share no prefix. The engine does not speculate. Speeds include the prompts.
 """
 
 import argparse
 import random
 import statistics
 import time
-from pathlib import Path
 
 import torch
 
@@ -27,13 +25,13 @@ from ..gguf_export import model_folder
 MIXES = (0, 1, 4)
 
 
-def random_adapter(engine: InlineEngine, folder: Path) -> Adapter:
+def random_adapter(engine: InlineEngine) -> Adapter:
     tensors = {}
     for projection in vars(engine.loop.model("m").network)["lora"].projections:
         for name, outputs in projection.outputs.items():
             for part, shape in (("A", (RANK, projection.inputs)), ("B", (outputs, RANK))):
                 tensors[lora.tensor_name(name, part)] = 0.01 * torch.randn(shape).bfloat16()
-    adapter = Adapter.of(lora.encode(tensors, lora.fingerprint(folder), 1))
+    adapter = Adapter.of(lora.encode(tensors, engine.loop.model("m").spec.fingerprint(), 1))
     if refusal := engine.run(LoadAdapter("m", adapter))[0][0]:
         raise SystemExit(str(refusal))
     return adapter
@@ -53,7 +51,7 @@ def main() -> None:
     if not isinstance(info, ModelInfo):
         raise SystemExit(str(info))
     print(f"The engine computes it as: {engine.loop.describe('m')}.")
-    adapters = [random_adapter(engine, folder) for _ in range(max(MIXES))]
+    adapters = [random_adapter(engine) for _ in range(max(MIXES))]
 
     def speed(requests: int, mix: int, tokens: int) -> float:
         jobs = [

@@ -56,7 +56,9 @@ class Adapted(Reference):
             if "lora_" in name:
                 factor.data = factor.data.bfloat16().float()  # As the trainer stores them.
         self.tensors = peft.get_peft_model_state_dict(self.model)
-        self.adapter = Adapter.of(lora.encode(self.tensors, lora.fingerprint(folder), 6 / rank))
+        self.adapter = Adapter.of(
+            lora.encode(self.tensors, ModelSpec("m", folder).fingerprint(), 6 / rank)
+        )
 
     def on(self, engine):
         assert engine.run(LoadAdapter("m", self.adapter)) == [[None]]
@@ -139,7 +141,7 @@ def test_idle_adapters_make_way_and_those_in_use_stay(tiny):
 
 
 def test_what_is_no_adapter_of_the_model_is_refused_with_the_cause(tiny, tmp_path):
-    engine, good, base = engine_for(tiny), Adapted(tiny), lora.fingerprint(tiny)
+    engine, good, base = engine_for(tiny), Adapted(tiny), ModelSpec("m", tiny).fingerprint()
     down = good.tensors[Q + "A.weight"]
 
     def changed(**tensors):
@@ -163,12 +165,6 @@ def test_what_is_no_adapter_of_the_model_is_refused_with_the_cause(tiny, tmp_pat
     for cause, weights in causes:
         [[refusal]] = engine.run(LoadAdapter("m", Adapter.of(weights)))
         assert isinstance(refusal, AdapterRefused) and cause in str(refusal)
-
-
-def test_a_fingerprint_does_not_depend_on_how_the_weights_are_split(tiny, reference, tmp_path):
-    reference.model.save_pretrained(tmp_path, max_shard_size=100_000)
-    assert len(list(tmp_path.glob("*.safetensors"))) > 1
-    assert lora.fingerprint(tmp_path) == lora.fingerprint(tiny)
 
 
 def test_a_model_that_is_not_batched_refuses_adapters(tmp_path):

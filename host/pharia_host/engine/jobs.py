@@ -33,6 +33,17 @@ class ModelSpec:
         found = {file: file.stat() for file in files if file.exists()}
         return {file: (status.st_size, status.st_mtime_ns) for file, status in found.items()}
 
+    def fingerprint(self) -> str:
+        """Of blocks from all over the weights, since hashing a large model would take minutes."""
+        digest = hashlib.sha256()
+        for path in [self.gguf] if self.gguf else sorted(self.folder.glob("model*.safetensors")):
+            with path.open("rb") as file:
+                size = path.stat().st_size
+                for offset in range(0, size, size // 256 + 1):
+                    file.seek(offset)
+                    digest.update(file.read(4096))
+        return digest.hexdigest()
+
 
 @dataclass(frozen=True)
 class Preflight:

@@ -62,7 +62,7 @@ class LoadedModel:
         self.runner = ModelRunner(network, Masks(settings.mask_time, device.batch_size, wake))
         self._adapters = None
         if spec.kind == "causal" and (lora := getattr(network, "lora", None)) and lora.projections:
-            self._adapters = LoadedAdapters(lora, spec.folder, settings.adapter_memory)
+            self._adapters = LoadedAdapters(lora, spec.fingerprint(), settings.adapter_memory)
         self._stalled = False
         self._launched: _Launched | None = None
         # llama.cpp returns only when it has finished.

@@ -58,7 +58,7 @@ _SHORT = 1024
 
 
 def train(job: Training, report: Callable[[Progress], None]) -> Adapter:
-    base, batches = lora.fingerprint(job.spec.folder), _batches(job.examples)
+    base, batches = job.spec.fingerprint(), _batches(job.examples)
     recipe = lora.VERSION, base, RANK, ALPHA, RATE, WARM_UP, len(batches), job.examples
     name = hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]
     result, checkpoint = (job.folder / f"{name}.{x}.safetensors" for x in ("adapter", "state"))

@@ -3,11 +3,10 @@
 A file is fetched when a reader first asks for it, so nothing else in a repository is downloaded.
 """
 
-import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
@@ -216,18 +215,6 @@ def fetch_weights(files: ModelFiles, inside: str = "") -> None:
         )
     for shard in sorted(set(files.table(index).get("weight_map", {}).values())):
         files.require(str(folder / shard))
-
-
-def weights_fingerprint(paths: Sequence[Path]) -> str:
-    """Of blocks from all over the files, since hashing a large model whole would take minutes."""
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            size = path.stat().st_size
-            for offset in range(0, size, size // 256 + 1):
-                file.seek(offset)
-                digest.update(file.read(4096))
-    return digest.hexdigest()
 
 
 def read_tensors(files: ModelFiles, name: str) -> dict[str, Floats]:

@@ -24,7 +24,6 @@ from .checkpoints import (
     fetch_tokenizer,
     fetch_weights,
     tokenizer_file,
-    weights_fingerprint,
 )
 from .decision_model import DecisionModel, read_package
 from .embedding import EmbeddingModel, read_recipe
@@ -101,10 +100,7 @@ class LocalModels:
 
     async def fingerprint(self, name: str, settings: ModelSettings) -> str:
         def read() -> str:
-            spec, _ = self.fetch(name, settings)
-            return weights_fingerprint(
-                [spec.gguf] if spec.gguf else sorted(spec.folder.glob("model*.safetensors"))
-            )
+            return self.fetch(name, settings)[0].fingerprint()
 
         return await self._fingerprints.get(name, lambda: in_background(read))
 

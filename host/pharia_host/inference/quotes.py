@@ -241,7 +241,7 @@ class SpanSearch:
         """For each of the `tokens` after `reply`: its logprob, and the likeliest in its place."""
         job, before = self._job, self._job.prompt + reply
         score = ScoreTokens(
-            job.model, before + tokens, len(before), top, [], job.caller, job.images, job.adapter
+            job.model, before + tokens, len(before), top, [], job.caller, job.images
         )
         return (await self._engine.score(score)).tokens
 

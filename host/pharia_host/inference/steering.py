@@ -36,8 +36,10 @@ def steering_for(
     schemas = [contract.answer, *(contract.tools.values() if _has_json_calls(plan) else ())]
     has_quotes = any(isinstance(schema, Schema) and schema.has_quotes for schema in schemas)
     # With a temperature, a revision would bend the distribution that is sampled. Without its
-    # prefix in the cache, each span that is tried would cost the whole prompt.
-    may_search = has_quotes and not job.sampling.temperature and info.reuses_prefixes
+    # prefix in the cache, each span that is tried would cost the whole prompt. An adapter has
+    # learnt which span is wanted.
+    is_free = not job.sampling.temperature and not job.adapter
+    may_search = has_quotes and is_free and info.reuses_prefixes
     question = may_search and params.sources and question_in(request.messages, params.sources)
     search = SpanSearch(engine, plan.tokenizer, job, question) if question else None
     if search or params.confidence or params.on_limit:

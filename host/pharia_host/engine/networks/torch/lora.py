@@ -4,7 +4,6 @@ An adapter is one safetensors file with peft's names. Its metadata has the forma
 factor of its updates, and a fingerprint of the weights that it was trained on.
 """
 
-import hashlib
 import json
 import math
 import re
@@ -14,8 +13,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -26,10 +24,9 @@ from ....errors import Overloaded
 from ...device import Device, upload
 from ...jobs import Adapter, AdapterMissing, AdapterRefused
 from ...scheduler import S, TokenChunk
-from .weights import Linear, Weights, linear
+from .weights import Linear, linear
 
 VERSION = 1
-_SAMPLE = 4096
 
 _LEFT_ALONE = re.compile(r"vision|visual|audio|projector|connector|\.(experts|router|gate)\b")
 
@@ -151,9 +148,8 @@ class Lora:
 class LoadedAdapters:
     """One model's adapters, in at most `room` bytes. The least recently used make way."""
 
-    def __init__(self, lora: Lora, folder: Path, room: int) -> None:
-        self._lora, self._room = lora, room
-        self._base = fingerprint(folder)
+    def __init__(self, lora: Lora, base: str, room: int) -> None:
+        self._lora, self._base, self._room = lora, base, room
         self._loaded: dict[str, LoadedAdapter] = {}
 
     def get(self, digest: str) -> LoadedAdapter:
@@ -233,26 +229,3 @@ def decode(weights: bytes) -> tuple[dict[str, Tensor], object, float]:
         return tensors, about["base"], about["scale"]
     except (SafetensorError, KeyError, TypeError, OverflowError, json.JSONDecodeError):
         raise ValueError("its file is damaged") from None
-
-
-def fingerprint(folder: Path) -> str:
-    """Tells checkpoints apart by the start of each tensor, wherever they lie and however they are
-    split into files. Hashing all of a large model would add a minute to its start."""
-    starts: dict[str, bytes] = {}
-    for file in {file for file, _ in Weights(folder).unread.values()}:
-        with file.open("rb") as stream:
-            starts |= dict(_starts(stream))
-    digest = hashlib.sha256()
-    for name, start in sorted(starts.items()):
-        digest.update(name.encode() + start)
-    return digest.hexdigest()
-
-
-def _starts(stream: BinaryIO) -> Iterator[tuple[str, bytes]]:
-    (length,) = struct.unpack("<Q", stream.read(8))
-    header: dict[str, Any] = json.loads(stream.read(length))
-    header.pop("__metadata__", None)
-    for name, entry in header.items():
-        start, end = entry["data_offsets"]
-        stream.seek(8 + length + start)
-        yield name, hashlib.sha256(stream.read(min(end - start, _SAMPLE))).digest()
