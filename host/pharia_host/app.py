@@ -19,7 +19,7 @@ from starlette.requests import ClientDisconnect
 from pharia_skill.csi import CsiError
 
 from .admission import Capacity
-from .api import csi, documents, jobs, openai, pages, scoring, skills
+from .api import csi, documents, jobs, marks, openai, pages, scoring, skills
 from .api.metrics import serve_metrics
 from .api.middleware import Paced, Reported, SameMachineOnly, Transfers
 from .api.state import ADMITTED, AskSupervisor, Host, allowed
@@ -252,6 +252,7 @@ def create_app(settings: Settings, core: Core | None = None) -> FastAPI:
         (csi.router, [ADMITTED]),  # Each operation says what must be allowed.
         (openai.router, [allowed("models"), ADMITTED]),
         (scoring.router, [allowed("models"), ADMITTED]),
+        (marks.router, [allowed("documents"), ADMITTED]),
         (documents.router, [allowed("documents"), ADMITTED]),
     ):
         app.include_router(router, dependencies=dependencies)

@@ -132,6 +132,8 @@ TABLE = [
     *csi("read", READERS | {"beta", "chat"}, []),
     *csi("render", READERS | {"beta", "chat"}, []),
     *csi("cite", {"admin"}, [{"pages": {}}]),
+    row("POST /v1/marks", READERS | {"beta", "chat"}, {"files": [], "quotes": []}),
+    *csi("locate", READERS | {"beta", "chat"}, []),
     *csi("caller", {"admin"}, [{}]),
     *csi("user", {"admin"}, [{}]),
     *document_rows("open", READERS),

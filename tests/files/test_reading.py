@@ -1,6 +1,6 @@
 import pytest
 
-from pharia_skill import CsiError, File
+from pharia_skill import CsiError, File, NoTextError
 from pharia_skill.testing import DevCsi, RecordingCsi, ReplayCsi, StubCsi
 from tests.files.pdfs import pdf
 from tests.support.pictures import lettering, opened, saved
@@ -27,16 +27,17 @@ def test_a_skill_in_the_sandbox_is_told_that_its_model_has_no_vision(served):
 @pytest.mark.parametrize(
     ("file", "cause"),
     [
-        (saved(lettering("Total"), "a.pdf"), r"'a.pdf' cannot be read: it holds no text.*images="),
-        (saved(lettering("Total"), "a.jpg"), r"'a.jpg' cannot be read: it is a picture.*images="),
+        (saved(lettering(""), "a.pdf"), r"'a.pdf' cannot be read: it holds no text.*images="),
+        (saved(lettering(""), "a.jpg"), r"'a.jpg' cannot be read: it holds no text.*images="),
         (File("a.txt", b" \n"), "'a.txt' cannot be read: .*(no text|empty)"),
         (File("a.pdf", pdf("One")[:200]), "damaged"),
     ],
     ids=["scan", "picture", "blank", "damaged"],
 )
 def test_a_file_without_text_is_an_error(csi, file, cause):
-    with pytest.raises(CsiError, match=cause):
+    with pytest.raises(CsiError, match=cause) as raised:
         csi.read(file)
+    assert isinstance(raised.value, NoTextError) == ("holds no text" in str(raised.value))
 
 
 def test_reading_and_rendering_are_recorded_and_replayed(csi, tmp_path):

@@ -20,6 +20,7 @@ from ..documents.sources import found_records
 from ..errors import InvalidRequest
 from ..files.readers import RECORD_SUFFIXES, read_content, suffix_of
 from ..files.records import record_of
+from ..files.scans import read_with_scans
 from ..files.text import FileContent, Unreadable
 from ..workers.pool import Workers
 from .state import AccessDep, CallDep, CsiDep, HostDep
@@ -203,8 +204,15 @@ async def _content(request: Request, name: str, workers: Workers, caller: Caller
     if media_type.startswith("multipart/"):
         raise Unreadable("it is a form; send the file itself, as `curl -T FILE` does")
     data, charset = await request.body(), header.get_content_charset()
-    reading = workers.run(
-        f"Reading '{name[:80]}'", read_content, name, data, media_type, charset, caller=caller
+    reading = read_with_scans(
+        workers,
+        f"Reading '{name[:80]}'",
+        read_content,
+        name,
+        data,
+        media_type,
+        charset,
+        caller=caller,
     )
     return await until_hang_up(request.receive, reading)
 

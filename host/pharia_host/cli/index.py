@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import json
-import logging
 import sys
 import textwrap
 from collections import Counter
@@ -84,8 +83,6 @@ def _run(
 
     settings = read_settings(**flags)
     configure_logging("warning", "text")
-    # It warns of every flaw that it works around, without naming the file.
-    logging.getLogger("pypdf").setLevel(logging.CRITICAL)
     with AuditLog(settings.audit_log if write else None).command("index", **write) as line:
         result = asyncio.run(main())
         if isinstance(result, Counter):

@@ -21,6 +21,7 @@ from ..config.settings import Settings
 from ..documents.service import OPERATIONS as DOCUMENTS
 from ..documents.service import Documents
 from ..errors import NotFound
+from ..files.locating import OPERATIONS as LOCATING
 from ..files.pictures import OPERATIONS as RENDERING
 from ..files.readers import OPERATIONS as READING
 from ..inference.service import OPERATIONS as INFERENCE
@@ -97,6 +98,7 @@ _TABLE: list[HostOperation[Services]] = [
     *_served_by(lambda services: services.inference, TUNED),
     *_served_by(lambda services: services.workers, LANGUAGE),
     *_served_by(lambda services: services.workers, READING),
+    *_served_by(lambda services: services.workers, LOCATING),
     *_served_by(lambda services: services.inference.images, RENDERING),
     *_served_by(lambda services: services.documents, DOCUMENTS),
     *_served_by(lambda services: services.tools, TOOLS),

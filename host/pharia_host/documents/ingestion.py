@@ -89,7 +89,12 @@ class FileIngestion:
         if isinstance(found.content, FileContent) and (pages := found.content.scanned_pages):
             self.warn(
                 f"Left out {counted(len(pages), 'page')} of {found.origin} with an image and no "
-                f"text: {', '.join(map(str, pages))}. If it is a scan, run OCR and add it again."
+                f"text: {', '.join(map(str, pages))}. "
+                + (
+                    f"OCR did not run: {why}."
+                    if (why := found.content.why_unread)
+                    else "OCR finds none."
+                )
             )
 
     async def _add(

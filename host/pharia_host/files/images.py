@@ -4,9 +4,10 @@ import ctypes
 import importlib
 import io
 import math
+import re
 import warnings
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -16,7 +17,10 @@ from ..errors import HostError, InvalidRequest, TooLarge
 
 PIXELS_SHOWN = 2048 * 2048
 """A larger image is scaled down to this. Few models make use of more."""
-_PAGE_DPI = 150
+_PAGE_DPI, _SHARP_DPI = 150, 300
+_PICTURE = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|RIFF.{4}WEBP|BM.{4}\0{4}", re.DOTALL
+)
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP")
 _POINTS_PER_INCH = 72
@@ -41,6 +45,33 @@ class EncodedImage(NamedTuple):
     height: int
 
 
+def is_picture(data: bytes) -> bool:
+    return bool(_PICTURE.match(data))
+
+
+def count_frames(data: bytes) -> int:
+    """The pages of a picture. One that cannot be opened has one, whose decoding tells why."""
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        return int(getattr(Image.open(io.BytesIO(data), formats=["TIFF"]), "n_frames", 1))
+    return 1
+
+
+def decode_page(
+    name: str,
+    data: bytes,
+    limits: Limits,
+    number: int,
+    *,
+    sharp: bool = False,
+    with_text: bool = True,
+) -> EncodedImage:
+    """One page, from 0. For OCR, a PDF's is drawn `sharp`, and without the text that is known."""
+    source = _ImageFile(name, data, limits, None, number, sharp, with_text)
+    if not (pages := _decode(source, False)):
+        raise InvalidRequest(f"'{name}' has no page {number + 1}.")
+    return pages[0]
+
+
 def decode_pages(
     name: str, data: bytes, limits: Limits, page_limit: str, keep_original: bool
 ) -> list[EncodedImage]:
@@ -49,7 +80,11 @@ def decode_pages(
     `page_limit` names the limit on their number. With `keep_original`, an upright PNG or JPEG is
     returned as it is.
     """
-    source = _ImageFile(name, data, limits, page_limit)
+    return _decode(_ImageFile(name, data, limits, page_limit), keep_original)
+
+
+def _decode(source: "_ImageFile", keep_original: bool) -> list[EncodedImage]:
+    name, data, limits = source[:3]
     pages: list[EncodedImage] = []
     size = 0
     try:
@@ -74,22 +109,24 @@ def decode_pages(
 
 
 def _is_pdf(data: bytes) -> bool:
-    return data[:1024].removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"%PDF-")
+    return b"%PDF-" in data[:1024] and not is_picture(data)
 
 
 class _ImageFile(NamedTuple):
     name: str
     data: bytes
     limits: Limits
-    page_limit: str
+    page_limit: str | None
+    only: int | None = None
+    sharp: bool = False
+    with_text: bool = True
 
     def frames(self, keep_original: bool) -> Iterator[EncodedImage]:
         """Only a TIFF's frames are pages. Of an animation, the first is shown."""
         with warnings.catch_warnings(action="ignore"):  # Pillow's limit is not ours.
             image = Image.open(io.BytesIO(self.data), formats=_FORMATS)
         count = getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
-        self._check_count(count)
-        for number in range(count):
+        for number in self._numbers(count):
             image.seek(number)
             width, height = image.size
             self._check_size(width, height)
@@ -119,14 +156,17 @@ class _ImageFile(NamedTuple):
                 f"'{self.name}' needs a password. Save a copy without one."
             ) from None
         with closing(document):
-            document.init_forms()  # Or what was filled into a form would not be drawn.
-            self._check_count(len(document))
-            for page in document:
+            if not self.sharp:
+                document.init_forms()  # Or what was filled into a form would not be drawn.
+            for page in map(document.get_page, self._numbers(len(document))):
                 for image in page.get_objects([pypdfium2.raw.FPDF_PAGEOBJ_IMAGE]):
                     self._check_size(*image.get_px_size())
-                scale = _PAGE_DPI / _POINTS_PER_INCH
+                if not self.with_text:
+                    for text in page.get_objects([pypdfium2.raw.FPDF_PAGEOBJ_TEXT]):
+                        pypdfium2.raw.FPDFPageObj_SetIsActive(text, False)
+                scale = (_SHARP_DPI if self.sharp else _PAGE_DPI) / _POINTS_PER_INCH
                 scale *= _scale(*(side * scale + 1 for side in page.get_size()))
-                yield _as_png(page.render(scale).to_pil())
+                yield _as_png(page.render(scale, draw_annots=not self.sharp).to_pil())
                 page.close()
 
     def too_large(self, pixels: str) -> TooLarge:
@@ -139,12 +179,13 @@ class _ImageFile(NamedTuple):
         if width * height > self.limits.image_pixels:
             raise self.too_large(f"{width:,} by {height:,}")
 
-    def _check_count(self, count: int) -> None:
-        if count > getattr(self.limits, self.page_limit):
+    def _numbers(self, count: int) -> list[int]:
+        if self.page_limit and count > getattr(self.limits, self.page_limit):
             raise TooLarge(
                 f"'{self.name}' has {count:,} pages, which is over "
                 f"{self.limits.describe(self.page_limit)}."
             )
+        return [number for number in range(count) if self.only in (None, number)]
 
 
 def _scale(width: float, height: float) -> float:

@@ -13,11 +13,13 @@ from ..errors import InvalidRequest
 from ..workers.pool import Workers
 from .excel import read_excel
 from .html import read_html
+from .images import is_picture
 from .mail import read_mail
 from .markdown import read_markdown
 from .office import COMPOUND_FILE
 from .pdf import read_pdf
 from .powerpoint import read_powerpoint
+from .scans import read_picture, read_with_scans
 from .tables import read_csv
 from .text import Encoding, FileContent, MayBeScan, Unreadable, detect_encoding, document_text
 from .word import read_word
@@ -60,7 +62,6 @@ _MEDIA_TYPES = {
 }
 RECORD_SUFFIXES = (".jsonl", ".ndjson")
 SUFFIXES = (*_MEDIA_TYPES, *RECORD_SUFFIXES)
-_PICTURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
 _AS_IMAGE = " A vision model can read a scan: Message.user(text, images=[file])."
 
 
@@ -82,8 +83,8 @@ def read_content(
     """
     if data.startswith(b"%PDF-"):
         return read_pdf(data)
-    if data.startswith(_PICTURES) or (data.startswith(b"RIFF") and data[8:12] == b"WEBP"):
-        raise MayBeScan("it holds no text, as it is a picture")
+    if is_picture(data):
+        return read_picture(data)
     media_type = _MEDIA_TYPES.get(suffix_of(name), media_type)
     if media_type == _MAIL:
         return read_mail(data, partial(read_content, reports_guess=reports_guess))
@@ -110,8 +111,8 @@ async def read_file_text(workers: Workers, file: File, caller: Caller) -> list[s
     """`read_pages` in a worker, with errors that are worded for a skill."""
     shown = file.name[:200]
     try:
-        pages = await workers.run(
-            f"Reading '{shown}'", read_pages, file.name, file.data, caller=caller
+        pages = await read_with_scans(
+            workers, f"Reading '{shown}'", read_pages, file.name, file.data, caller=caller
         )
     except Unreadable as cause:
         way_out = _AS_IMAGE if isinstance(cause, MayBeScan) else ""

@@ -25,8 +25,8 @@ class Unreadable(InvalidRequest):
 class MayBeScan(Unreadable):
     """The file holds no text, but may show some."""
 
-    def __init__(self, cause: str = "it holds no text") -> None:
-        super().__init__(f"{cause}; if it is a scan, run OCR on it first")
+    def __init__(self, ocr: str = "") -> None:
+        super().__init__(f"it holds no text, and {ocr}" if ocr else "it holds no text")
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,16 @@ class FileContent:
     metadata: JsonSerializable = None
     guessed_encoding: str | None = field(default=None, compare=False)
     scanned_pages: Sequence[int] = ()
-    """The numbers, from 1, of the pages that show an image and have no text."""
+    """The numbers, from 1, of the pages with an image in which no text was read."""
+    why_unread: str = ""
+    """Why OCR could not run on those."""
 
     def pages(self) -> list[str]:
         pages = [item.text for item in self.items if isinstance(item, Text)]
+        why = self.why_unread and f"[OCR did not run: {self.why_unread}.]"
         for number in self.scanned_pages:
-            pages[number - 1] = f"[Page {number} is an image with no text.]"
+            lines = pages[number - 1], why, f"[Page {number} is an image with no text.]"
+            pages[number - 1] = "\n".join(filter(None, lines))
         return pages
 
     def document(self, namespace: str, collection: str, name: str) -> Document:

@@ -160,7 +160,7 @@ class Workers:
     """
 
     def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+        self.limits = limits
         self._brief = FairQueue(Shares(1, stretches=False))
         self._long = FairQueue(Shares(limits.workers, stretches=False))
         self._all: set[_Worker] = set()
@@ -239,7 +239,7 @@ class Workers:
             outcome = worker.perform(job.payload)
             await self._watch(job, worker, outcome, fresh)
             usable = not isinstance(outcome.exception(), BrokenExecutor | jobs.Failed)
-            usable &= worker.usage().memory < self._limits.worker_memory * 3 // 4
+            usable &= worker.usage().memory < self.limits.worker_memory * 3 // 4
             return outcome.result()
         except asyncio.CancelledError:
             usable = outcome is None
@@ -258,7 +258,7 @@ class Workers:
     async def _watch(
         self, job: Job, worker: _Worker, outcome: asyncio.Future[bytes], fresh: bool
     ) -> None:
-        limits, before = self._limits, worker.usage()
+        limits, before = self.limits, worker.usage()
         allowed = getattr(limits, job.time_limit)
         deadline = time.monotonic() + allowed * _IDLE_FACTOR
         while not (await asyncio.wait([outcome], timeout=_CHECK_EVERY))[0]:

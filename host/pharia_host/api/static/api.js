@@ -23,6 +23,10 @@ export const listSkills = async () => (await request("v1/skills")).json();
 
 export const describeSkill = async (skill) => parse(await (await request(route(skill, "metadata"))).text());
 
+/** The pages of `files` that show `quotes`, as { name, page, picture, boxes }. */
+export const findMarks = async (files, quotes) =>
+  (await request("v1/marks", { method: "POST", body: JSON.stringify({ files, quotes }) })).json();
+
 /** The events of one run, as [name, data]. */
 export async function* runSkill(skill, body, signal) {
   const response = await request(route(skill, "debug?details=true"), { method: "POST", body, signal });

@@ -13,7 +13,7 @@ export const describeFile = (file) => `${file.name} (${counted(sizeOf(file), "by
 export const isFile = (value) =>
   typeof value?.name === "string" && typeof value.data === "string" && Object.keys(value).length === 2;
 
-const filesOf = (value) =>
+export const filesOf = (value) =>
   isFile(value) ? [value] : Array.isArray(value) || isObject(value) ? Object.values(value).flatMap(filesOf) : [];
 
 /** The bytes of an image in a call's details. The host leaves large ones out, and those are looked for in the `input`. */
@@ -23,11 +23,11 @@ export function imageData({ name, data: size, base64 }, input) {
 }
 
 /** A canvas, which runs nothing that a file holds. It stays hidden unless the browser can draw the file. */
-export function picture(name, base64) {
+export function picture(name, base64, longestSide = THUMBNAIL) {
   const canvas = element("canvas", { className: "picture", role: "img", ariaLabel: name, hidden: true });
   const draw = async () => {
     const bitmap = await createImageBitmap(new Blob([bytesOf(base64)]));
-    const scale = Math.min(1, THUMBNAIL / Math.max(bitmap.width, bitmap.height));
+    const scale = Math.min(1, longestSide / Math.max(bitmap.width, bitmap.height));
     const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.ceil(side * scale));
     Object.assign(canvas, { width, height, hidden: false }).getContext("2d").drawImage(bitmap, 0, 0, width, height);
   };

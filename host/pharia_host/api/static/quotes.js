@@ -1,11 +1,14 @@
 // Highlights quotes in the texts that they were copied from. JSON has no offsets, so they are found again here.
+import { findMarks } from "./api.js";
 import { element } from "./dom.js";
+import { filesOf, picture } from "./files.js";
 import { isObject, parse } from "./json.js";
 import { showValue } from "./values.js";
 
 const CONTEXT = 240;
 // How the host marks what it cut out of a long text or list.
 const GAP = /\[… [\d,]+ (?:characters|items) left out\]/;
+const PICTURED = /\.(pdf|png|jpe?g|webp|gif|tiff?|bmp)$/i;
 const LOST = {
   cut: "Quoted from a part of a long text that the host leaves out of a call's details",
   unseen: "Not in the input. Only an admin is shown the other texts that a model reads, such as a file's pages",
@@ -101,11 +104,42 @@ function highlighted(text, places) {
   });
 }
 
+const legendOf = (places) => places.slice(0, 20).map(({ path, tint }) => element("span", { className: `chip ${tint}` }, path));
+
+function markedPage({ name, page, picture: png, boxes }, places) {
+  const marks = boxes.map(({ quote, left, top, right, bottom }) => {
+    const mark = element("mark", { className: places[quote].tint, title: places[quote].path });
+    mark.style.inset = [top, 1 - right, 1 - bottom, left].map((share) => `${100 * share}%`).join(" ");
+    return mark;
+  });
+  const title = `Page ${page + 1} of ${name}`;
+  const caption = element("figcaption", {}, title, legendOf([...new Set(boxes.map(({ quote }) => places[quote]))]));
+  const sheet = png && element("div", { className: "sheet" }, picture(title, png, Infinity), marks);
+  return element("figure", { className: "source" }, caption, sheet);
+}
+
+/** The pictures of the input's pages that the quotes are on. The node is filled once the host has found them. */
+export function showPages(placed, input) {
+  const node = element("div");
+  const files = filesOf(input).filter(({ name, data }) => PICTURED.test(name) || data.startsWith("JVBERi0"));
+  const places = placed.filter(({ source }) => !textsOf(input).includes(source));
+  if (!files.length || !places.length) return node;
+  const quotes = places.map(({ text, source, start, end }) => ({
+    text,
+    before: source?.text.slice(Math.max(0, start - CONTEXT), start).toWellFormed() ?? "",
+    after: source?.text.slice(end, end + CONTEXT).toWellFormed() ?? "",
+  }));
+  findMarks(files, quotes).then(
+    (pages) => node.append(...pages.map((page) => markedPage(page, places))),
+    ({ message }) => node.append(element("p", { className: "source" }, `The pages cannot be shown. ${message}`)),
+  );
+  return node;
+}
+
 export function showQuotes(placed) {
   return [...Map.groupBy(placed, ({ source, lost }) => source ?? lost)].map(([source, places]) => {
-    const legend = places.slice(0, 20).map(({ path, tint }) => element("span", { className: `chip ${tint}` }, path));
     const isLost = typeof source === "string";
-    const caption = element("figcaption", {}, isLost ? source : `Quoted from ${source.name}`, legend);
+    const caption = element("figcaption", {}, isLost ? source : `Quoted from ${source.name}`, legendOf(places));
     const text = !isLost && element("blockquote", {}, highlighted(source.text, places));
     return element("figure", { className: "source" }, caption, text);
   });

@@ -2,7 +2,7 @@
 import { numberOf, showCall } from "./calls.js";
 import { byId, duration, element } from "./dom.js";
 import { parse, same } from "./json.js";
-import { placeQuotes, showQuotes } from "./quotes.js";
+import { placeQuotes, showPages, showQuotes } from "./quotes.js";
 import { showValue } from "./values.js";
 
 const isCall = (name) => name === "csi" || name === "progress";
@@ -98,7 +98,9 @@ export class Results {
   #value(value) {
     const { node, quotes } = showValue(value, this.run.schema);
     this.#add(node);
-    if (quotes.length) byId("sources").append(...showQuotes(placeQuotes(quotes, callsOf(this.run), this.#input)));
+    if (!quotes.length) return;
+    const placed = placeQuotes(quotes, callsOf(this.run), this.#input);
+    byId("sources").append(showPages(placed, this.#input), ...showQuotes(placed));
   }
 
   #message({ type, text, payload }) {

@@ -1,0 +1,213 @@
+"""Finds the tables among a block's rows, and the column of each cell, by how they line up."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+
+from .spans import Row, Span, gap_between, is_right_to_left, text_of
+
+Cells = list[list[Span]]
+"""A row of a table, with the lines of each cell. An empty cell has none."""
+
+_LINES_BETWEEN_ROWS = 6
+
+
+@dataclass(eq=False)
+class _Column:
+    left: float
+    right: float
+    spans: list[Span] = field(default_factory=list)
+
+
+def cells_of(rows: Sequence[Row]) -> Iterator[Cells]:
+    """Each row of a block. One that is in no table has a single cell."""
+    rows = [_unstretched(row, rows[max(0, at - 4) : at + 5]) for at, row in enumerate(rows)]
+    start = 0
+    while start < len(rows):
+        end = _table_end(rows, start)
+        if any(row[-1].left > rows[start][0].right or row[1:] for row in rows[start + 1 : end]):
+            yield from _table(rows[start:end])
+        else:
+            for row in rows[start:end]:
+                backwards = is_right_to_left("".join(span.text for span in row))
+                yield [[span] for span in (row[::-1] if backwards else row)]
+        start = end
+
+
+def _unstretched(row: Row, around: Sequence[Row]) -> Row:
+    """Joins a line of justified prose, whose spaces may be as wide as those between cells."""
+    first, gaps = row[0], [b.left - a.right for a, b in pairwise(row)]
+    if (
+        gaps
+        and max(gaps) < min(min(gaps) + first.size, 8 * first.size)
+        and any(span.text[0].islower() for span in row)
+        and 2 * sum(span.is_numeric for span in row) < len(row)
+        and any(
+            abs(line.left - first.left) + abs(line.right - row[-1].right) < first.size
+            for line, *more in around
+            if not more
+        )
+    ):
+        for span in row[1:]:
+            first.extend(span, " ")
+        del row[1:]
+    return row
+
+
+def _lines_up(span: Span, other: Span) -> bool:
+    left, right = span.left - other.left, span.right - other.right
+    return min(abs(left), abs(right), abs(left + right) / 2) < 0.3 * span.size
+
+
+def _table_end(rows: Sequence[Row], start: int) -> int:
+    if len(rows[start]) == 1:
+        return start + 1
+    widest, last, spacing = rows[start], start, None
+    for at in range(start + 1, len(rows)):
+        row, gap = rows[at], gap_between(rows[at - 1], rows[at])
+        fits = all(any(_lines_up(s, other) for other in widest + rows[last]) for s in row)
+        if gap > (6 if fits else 3.5) or at - last > _LINES_BETWEEN_ROWS + 1:
+            break
+        # An amount may have a line to itself, as beside a cell of two lines.
+        if len(row) > 1 or (fits and row[0].is_numeric and row[0].left > widest[0].right):
+            is_apart = at - last > 1 or gap > (1.2 if spacing is None else spacing + 0.5)
+            if is_apart and len(row) > len(widest) and not _is_subset(widest, row):
+                break
+            if at - last > 1 and not fits and any(_crosses(r, widest) for r in rows[last + 1 : at]):
+                break
+            widest, last, spacing = max(widest, row, key=len), at, gap
+    # The last row may have a cell that goes on.
+    end = last + 1
+    while (
+        end < len(rows)
+        and len(rows[end]) == 1
+        and gap_between(rows[end - 1], rows[end]) < max(0.6, spacing or 0) + 0.1
+        and not _crosses(rows[end], widest)
+    ):
+        end += 1
+    return end
+
+
+def _is_subset(row: Row, wider: Row) -> bool:
+    return all(any(_lines_up(span, other) for other in wider) for span in row)
+
+
+def _crosses(row: Row, wider: Row) -> bool:
+    return sum(row[0].left < span.right and span.left < row[0].right for span in wider) > 1
+
+
+def _table(rows: Sequence[Row]) -> Iterator[Cells]:
+    widest = max(rows, key=len)
+    rows = [[part for span in row for part in _parted(span, widest)] for row in rows]
+    columns = _columns(rows)
+    if is_right_to_left("".join(span.text for row in rows for span in row)):
+        columns.reverse()
+    places = {span: at for at, column in enumerate(columns) for span in column.spans}
+
+    def gathered(lines: Sequence[Row]) -> Cells:
+        cells: Cells = [[] for _ in range(max(places[s] for line in lines for s in line) + 1)]
+        for span in (span for line in lines for span in line):
+            cells[places[span]].append(span)
+        return cells
+
+    groups = _drawn_together(rows, places)
+    for lines in groups:
+        cells = gathered(lines)
+        whole = len(groups) > 2 or any(len(cell) == 1 for cell in cells)
+        if len(lines) == 1 or (whole and all(map(_is_one_cell, cells))):
+            yield cells
+        else:
+            yield from (gathered([line]) for line in lines)
+
+
+def _parted(span: Span, widest: Row) -> Iterator[Span]:
+    """A cell that fills its column is as close to the next as a word is, but lines up."""
+    for a, b in pairwise(widest):
+        if not (span.left < a.right and b.left < span.right) or is_right_to_left(span.text):
+            continue
+        for at, (last, space, glyph) in enumerate(
+            zip(*(span.glyphs[n:] for n in range(3)), strict=False)
+        ):
+            flush = abs(glyph.left - b.left) < 0.3 or abs(last.right - a.right) < 0.3
+            flush |= abs(span.right - b.right) < 0.3 and bool(
+                re.fullmatch(r"\S*\d", text_of(span.glyphs[at + 2 :]))
+            )
+            if (
+                flush
+                and space.text == " "
+                and glyph.space == "guessed"
+                and last.right > a.right - 0.3
+            ):
+                head, tail = span.glyphs[: at + 1], span.glyphs[at + 2 :]
+                yield replace(span, glyphs=head, right=last.right, text=text_of(head))
+                span = replace(span, glyphs=tail, left=glyph.left, text=text_of(tail))
+                break
+    yield span
+
+
+def _columns(rows: Sequence[Row]) -> list[_Column]:
+    """The fullest rows set the columns, so that a cell that spans several cannot fuse them."""
+    columns: list[_Column] = []
+    for row in sorted(rows, key=len, reverse=True):
+        taken = set()
+        for span in row:
+            under = [c for c in columns if c.left < span.right and span.left < c.right]
+            if free := [column for column in under if column not in taken]:
+                # Amounts are set flush right.
+                flush_right = span.is_numeric and all(abs(c.left - span.left) > 1 for c in free)
+                column = (max if flush_right else min)(free, key=lambda c: c.left)
+                if len(under) == 1 and len(row) > 1:
+                    column.left = min(column.left, span.left)
+                    column.right = max(column.right, span.right)
+            else:
+                columns.append(column := _Column(span.left, span.right))
+            column.spans.append(span)
+            taken.add(column)
+    return _under_their_headers(sorted(columns, key=lambda column: column.left), rows)
+
+
+def _under_their_headers(columns: list[_Column], rows: Sequence[Row]) -> list[_Column]:
+    """In a wide column, a header that is set otherwise than its values does not overlap them."""
+    header = set(rows[0])
+    headless = [column for column in columns if header.isdisjoint(column.spans)]
+    empty = [column for column in columns if header.issuperset(column.spans)]
+    if len(headless) > len(empty) and headless[0] is columns[0]:
+        del headless[0]  # The rows' labels need no header.
+    for column in empty:
+        at = columns.index(column)
+        if beside := [other for other in columns[max(0, at - 1) : at + 2] if other in headless]:
+            beside[0].spans += column.spans
+            headless.remove(beside[0])
+            columns.remove(column)
+    return columns
+
+
+def _drawn_together(rows: Sequence[Row], places: dict[Span, int]) -> list[list[Row]]:
+    """A cell is drawn whole before the next, so the lines of one row take turns in that order."""
+    firsts = list(accumulate((min(s.order for s in row) for row in reversed(rows)), min))[::-1]
+    groups, latest = [[rows[0]]], max(rows[0], key=lambda span: span.order)
+    for (above, row), first in zip(pairwise(rows), firsts[1:], strict=True):
+        goes_on = (
+            len(row) == 1
+            and places[row[0]] == places[latest] > 0
+            and row[0].text[0].isalpha()
+            and not (row[0].is_numeric or latest.text[-1].isdigit())
+            and gap_between(above, row) < 0.6
+        )
+        if goes_on or first < latest.order:
+            groups[-1].append(row)
+        else:
+            groups.append([row])
+        latest = max(latest, *row, key=lambda span: span.order)
+    return groups
+
+
+def _is_one_cell(lines: list[Span]) -> bool:
+    """Not so if its lines are those of a column, in a table that was drawn column by column."""
+    return (
+        sum(line.is_numeric for line in lines) <= 1
+        and sum(line.text.endswith(":") for line in lines) <= 1
+        and all(b.baseline - a.baseline < 1.7 * b.size for a, b in pairwise(lines))
+        and all(b.order == a.order + 1 for a, b in pairwise(lines))
+    )
