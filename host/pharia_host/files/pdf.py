@@ -412,7 +412,7 @@ def _as_shown(line: list[Glyph]) -> list[Glyph]:
     letters.sort(key=lambda glyph: glyph.left + glyph.right)
     gaps = [0, *((b.left - a.right) / b.size for a, b in pairwise(letters))]
     spaces = [glyph for glyph in line if glyph.box and glyph.text.isspace()]
-    shown = {at: Glyph(" ") for at, gap in enumerate(gaps) if gap > (0.35 if spaces else 0.2)}
+    shown = {at: Glyph(" ") for at, gap in enumerate(gaps) if gap > (0.28 if spaces else 0.2)}
     middles = [(glyph.left + glyph.right) / 2 for glyph in letters]
     for space in spaces:
         at = bisect_left(middles, space.left - 0.01)

@@ -156,6 +156,8 @@ def _reach(last: Glyph, glyph: Glyph, writes_spaces: bool) -> float:
         return 0.9 * glyph.size
     if not glyph.space:
         return (0.6 if RIGHT_TO_LEFT.match(glyph.text) else 0.3) * glyph.size
+    if RIGHT_TO_LEFT.search(last.text + glyph.text):
+        return 0.7 * glyph.size
     if (last.text + glyph.text).isdigit():
         return (0.15 if writes_spaces else 0.5) * glyph.size
     return (0.45 if writes_spaces else 0.9) * glyph.size

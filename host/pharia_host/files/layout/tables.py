@@ -1,11 +1,11 @@
 """Finds the tables among a block's rows, and the column of each cell, by how they line up."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
+from operator import attrgetter
 
-from .spans import Row, Span, gap_between, is_right_to_left, text_of
+from .spans import RIGHT_TO_LEFT, Row, Span, gap_between, is_right_to_left, text_of
 
 Cells = list[list[Span]]
 """A row of a table, with the lines of each cell. An empty cell has none."""
@@ -99,7 +99,11 @@ def _crosses(row: Row, wider: Row) -> bool:
 
 def _table(rows: Sequence[Row]) -> Iterator[Cells]:
     widest = max(rows, key=len)
-    rows = [[part for span in row for part in _parted(span, widest)] for row in rows]
+    around = ([*widest, *chain(*rows[max(0, at - 3) : at + 4])] for at in range(len(rows)))
+    rows = [
+        [part for span in row for part in _parted(span, others)]
+        for row, others in zip(rows, around, strict=True)
+    ]
     columns = _columns(rows)
     if is_right_to_left("".join(span.text for row in rows for span in row)):
         columns.reverse()
@@ -121,28 +125,28 @@ def _table(rows: Sequence[Row]) -> Iterator[Cells]:
             yield from (gathered([line]) for line in lines)
 
 
-def _parted(span: Span, widest: Row) -> Iterator[Span]:
+def _parted(span: Span, others: list[Span]) -> Iterator[Span]:
     """A cell that fills its column is as close to the next as a word is, but lines up."""
-    for a, b in pairwise(widest):
-        if not (span.left < a.right and b.left < span.right) or is_right_to_left(span.text):
+    under = [other for other in others if span.left < other.right and other.left < span.right]
+    pairs = [(a, b) for a in under for b in under if a.right < b.left]
+    glyphs, start = span.glyphs, 0
+    for at in range(2, len(glyphs)) if pairs and not RIGHT_TO_LEFT.search(span.text) else ():
+        last, space, glyph = glyphs[at - 2 : at + 1]
+        if not (space.text == " " and last.box and glyph.space == "guessed"):
             continue
-        for at, (last, space, glyph) in enumerate(
-            zip(*(span.glyphs[n:] for n in range(3)), strict=False)
-        ):
-            flush = abs(glyph.left - b.left) < 0.3 or abs(last.right - a.right) < 0.3
-            flush |= abs(span.right - b.right) < 0.3 and bool(
-                re.fullmatch(r"\S*\d", text_of(span.glyphs[at + 2 :]))
+        is_amount = glyph.text.isdigit() and " " not in text_of(glyphs[at:])
+        if any(
+            last.right > a.right - 0.3
+            and (
+                min(abs(glyph.left - b.left), abs(last.right - a.right)) < 0.3
+                or (is_amount and abs(span.right - b.right) < 0.3)
             )
-            if (
-                flush
-                and space.text == " "
-                and glyph.space == "guessed"
-                and last.right > a.right - 0.3
-            ):
-                head, tail = span.glyphs[: at + 1], span.glyphs[at + 2 :]
-                yield replace(span, glyphs=head, right=last.right, text=text_of(head))
-                span = replace(span, glyphs=tail, left=glyph.left, text=text_of(tail))
-                break
+            for a, b in pairs
+        ):
+            head = glyphs[start : at - 1]
+            yield replace(span, glyphs=head, right=last.right, text=text_of(head))
+            span = replace(span, glyphs=glyphs[at:], left=glyph.left, text=text_of(glyphs[at:]))
+            start = at
     yield span
 
 
@@ -185,8 +189,10 @@ def _under_their_headers(columns: list[_Column], rows: Sequence[Row]) -> list[_C
 
 def _drawn_together(rows: Sequence[Row], places: dict[Span, int]) -> list[list[Row]]:
     """A cell is drawn whole before the next, so the lines of one row take turns in that order."""
-    firsts = list(accumulate((min(s.order for s in row) for row in reversed(rows)), min))[::-1]
-    groups, latest = [[rows[0]]], max(rows[0], key=lambda span: span.order)
+    drawn = attrgetter("order")
+    earliest = (min(row, key=drawn) for row in reversed(rows))
+    firsts = list(accumulate(earliest, lambda a, b: min(a, b, key=drawn)))[::-1]
+    groups, latest = [[rows[0]]], max(rows[0], key=drawn)
     for (above, row), first in zip(pairwise(rows), firsts[1:], strict=True):
         goes_on = (
             len(row) == 1
@@ -195,11 +201,13 @@ def _drawn_together(rows: Sequence[Row], places: dict[Span, int]) -> list[list[R
             and not (row[0].is_numeric or latest.text[-1].isdigit())
             and gap_between(above, row) < 0.6
         )
-        if goes_on or first < latest.order:
+        # What stands halfway down a cell is drawn after the cell's lower lines.
+        is_halfway = first not in row and places[first] == places[latest]
+        if goes_on or is_halfway or first.order < latest.order:
             groups[-1].append(row)
         else:
             groups.append([row])
-        latest = max(latest, *row, key=lambda span: span.order)
+        latest = max(latest, *row, key=drawn)
     return groups
 
 
