@@ -160,10 +160,11 @@ class _Sheet:
         with closing(self._page.get_textpage()) as text:
             line, first = list[Glyph](), None
             for glyph in self._characters(text.raw):
-                if glyph.box and first and abs(glyph.baseline - first.baseline) > 0.7 * first.size:
+                is_letter = glyph.box and not unicodedata.combining(glyph.text.strip()[:1] or " ")
+                if is_letter and first and abs(glyph.baseline - first.baseline) > 0.7 * first.size:
                     yield from _with_spaces(_as_shown(line))
                     line, first = [], None
-                first = first or (glyph if glyph.box else None)
+                first = first or (glyph if is_letter else None)
                 _append(line, glyph)
             yield from _with_spaces(_as_shown(line))
 

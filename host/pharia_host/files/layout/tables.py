@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, pairwise
-from operator import attrgetter
 
 from .spans import RIGHT_TO_LEFT, Row, Span, gap_between, is_right_to_left, text_of
 
@@ -189,7 +188,10 @@ def _under_their_headers(columns: list[_Column], rows: Sequence[Row]) -> list[_C
 
 def _drawn_together(rows: Sequence[Row], places: dict[Span, int]) -> list[list[Row]]:
     """A cell is drawn whole before the next, so the lines of one row take turns in that order."""
-    drawn = attrgetter("order")
+
+    def drawn(span: Span) -> int:
+        return span.order
+
     earliest = (min(row, key=drawn) for row in reversed(rows))
     firsts = list(accumulate(earliest, lambda a, b: min(a, b, key=drawn)))[::-1]
     groups, latest = [[rows[0]]], max(rows[0], key=drawn)
