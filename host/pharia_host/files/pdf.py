@@ -160,11 +160,15 @@ class _Sheet:
         with closing(self._page.get_textpage()) as text:
             line, first = list[Glyph](), None
             for glyph in self._characters(text.raw):
-                is_letter = glyph.box and not unicodedata.combining(glyph.text.strip()[:1] or " ")
-                if is_letter and first and abs(glyph.baseline - first.baseline) > 0.7 * first.size:
+                reach = 1.1 if _is_mark(glyph) else 0.7
+                if (
+                    glyph.box
+                    and first
+                    and abs(glyph.baseline - first.baseline) > reach * first.size
+                ):
                     yield from _with_spaces(_as_shown(line))
                     line, first = [], None
-                first = first or (glyph if is_letter else None)
+                first = first or (glyph if glyph.box and not _is_mark(glyph) else None)
                 _append(line, glyph)
             yield from _with_spaces(_as_shown(line))
 
@@ -393,18 +397,23 @@ def _append(line: list[Glyph], glyph: Glyph) -> None:
         line.append(glyph)
 
 
+def _is_mark(glyph: Glyph) -> bool:
+    """A vowel's mark may be drawn above or below its line."""
+    return bool(unicodedata.combining(glyph.text.strip()[:1] or " "))
+
+
 def _as_shown(line: list[Glyph]) -> list[Glyph]:
     """For right-to-left text, PDFium's order is neither the typed one nor the shown one."""
     if not RIGHT_TO_LEFT.search(text_of(line)):
         return line
     letters, marks = list[Glyph](), list[tuple[Glyph, int]]()
     for glyph in (glyph for glyph in line if not glyph.text.isspace()):
-        if letters and unicodedata.combining(glyph.text.strip()[0]):
-            marks.append((glyph, len(letters) - 1))
+        if _is_mark(glyph):
+            marks.append((glyph, max(len(letters) - 1, 0)))
         else:
             letters.append(glyph)
-    for mark, before in marks:
-        near = range(max(0, before - 1), min(before + 3, len(letters)))
+    for mark, before in marks if letters else ():
+        near = range(max(0, before - 8), min(before + 9, len(letters)))
         middle = (mark.left + mark.right) / 2
         at = next((n for n in near if letters[n].left < middle < letters[n].right), before)
         base = letters[at]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, chain, pairwise
+from itertools import chain, pairwise
 
 from .spans import RIGHT_TO_LEFT, Row, Span, gap_between, is_right_to_left, text_of
 
@@ -192,8 +192,9 @@ def _drawn_together(rows: Sequence[Row], places: dict[Span, int]) -> list[list[R
     def drawn(span: Span) -> int:
         return span.order
 
-    earliest = (min(row, key=drawn) for row in reversed(rows))
-    firsts = list(accumulate(earliest, lambda a, b: min(a, b, key=drawn)))[::-1]
+    firsts = [min(row, key=drawn) for row in rows]
+    for at in reversed(range(len(rows) - 1)):
+        firsts[at] = min(firsts[at : at + 2], key=drawn)
     groups, latest = [[rows[0]]], max(rows[0], key=drawn)
     for (above, row), first in zip(pairwise(rows), firsts[1:], strict=True):
         goes_on = (
