@@ -58,10 +58,10 @@ def test_a_scanners_own_text_layer_is_trusted(monkeypatch):
 def test_without_the_extra_each_scan_names_it(monkeypatch):
     monkeypatch.setattr(ocr, "is_installed", lambda: False)
     for data in (stamped(), saved(table()).data):
-        with pytest.raises(Unreadable, match=r"holds no text.*scan.*pharia-local\[ocr\]"):
+        with pytest.raises(Unreadable, match=r"holds no text.*scan needs the extra `ocr`"):
             read_pages("a", data)
     why, marker = read_pages("a.pdf", partly_scanned())[1].split("\n")
-    assert "pharia-local[ocr]" in why
+    assert "the extra `ocr`" in why
     assert marker == "[Page 2 is an image with no text.]"
 
 

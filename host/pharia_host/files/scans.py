@@ -30,7 +30,7 @@ from .text import FileContent, MayBeScan, Unreadable
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
-NEEDS_EXTRA = "a scan needs the extra `ocr`, so run pip install 'pharia-local[ocr]'"
+NEEDS_EXTRA = 'a scan needs the extra `ocr`, as from pip install ".[host,ocr]"'
 
 
 class _Key(NamedTuple):
