@@ -337,7 +337,8 @@ async def prefetch_all(settings: Settings, report: Callable[[str], None]) -> lis
         for name in inference.needed():
             await attempt(f"The model '{name}'", inference.download(name))
         sandbox = stack.enter_context(closing(Sandbox(settings.limits, settings.cache_dir)))
-        catalog = Catalog(settings, sandbox, keep_tools)
+        # It serves nothing, and may run where the audit log's folder does not exist yet.
+        catalog = Catalog(settings.model_copy(update={"audit_log": None}), sandbox, keep_tools)
         stack.push_async_callback(catalog.close)
         if settings.serves_drafts and any(its.directory for its in settings.namespaces.values()):
             await attempt("The runner for drafts", catalog.drafts.runner())

@@ -38,7 +38,7 @@ def serve(registry, tmp_path):
     def start(*keys):
         team = {"skills": [{"name": "it"}], "registry": registry.host, "base-repository": "acme"}
         trusted = {"trusted-keys": [f"{key}.pub" for key in keys]} if keys else {}
-        return serving(tmp_path, {"team": team | trusted})
+        return serving(tmp_path, {"team": team | trusted}, audit_log=tmp_path / "audit")
 
     return start
 
@@ -46,7 +46,7 @@ def serve(registry, tmp_path):
 @pytest.mark.anyio
 @pytest.mark.parametrize("key", [None, "theirs"])
 async def test_a_version_runs_only_once_a_trusted_key_has_signed_it(
-    publish, serve, contents, caplog, key
+    publish, serve, contents, caplog, key, tmp_path
 ):
     await publish(1, "ours")
     async with serve("ours") as served:
@@ -55,6 +55,9 @@ async def test_a_version_runs_only_once_a_trusted_key_has_signed_it(
         assert (await served.ask("team/it"), served.sandbox.loads) == (1, 1)
         await publish(2, "ours")
         await served.comes_to_answer("team/it", 2)
+    lines = [json.loads(line) for line in (tmp_path / "audit").read_text().splitlines()]
+    assert [line["outcome"] for line in lines] == ["ok", "refused", "ok"]
+    assert lines[1]["digest"] == lines[2]["digest"] != lines[0]["digest"]
 
 
 @pytest.mark.anyio
