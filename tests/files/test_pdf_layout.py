@@ -4,6 +4,7 @@ import re
 
 import matplotlib.figure
 import pytest
+from fpdf import FPDF
 
 from pharia_host.files.layout.page import Page
 from pharia_host.files.layout.spans import Glyph
@@ -91,6 +92,17 @@ def test_a_cell_of_several_lines_stays_in_its_row():
     header = at(50, 700, "Item") + at(250, 700, "Price")
     wrapped = at(50, 680, "Ladder with seven") + at(50, 668, "steps") + at(250, 674, "89.00")
     assert read(header, wrapped) == "Item\tPrice\nLadder with seven steps\t89.00"
+
+
+def test_fpdfs_table_with_cells_that_are_centred_on_their_rows():
+    rows = [["No.", "Item", "Price of one"], ["1", "A ladder with seven steps", "89.00"]]
+    rows += [["2", "Nails", "3.00"]]
+    document = FPDF()
+    document.add_page()
+    document.set_font("helvetica", size=10)
+    with document.table(rows, width=70, col_widths=(15, 35, 20)):
+        pass
+    assert read_pages("a.pdf", bytes(document.output())) == ["\n".join(map("\t".join, rows))]
 
 
 def test_amounts_stay_under_a_header_that_is_set_to_the_other_side():

@@ -96,7 +96,9 @@ def test_a_tool_call_is_enforced(csi):
 
 def test_the_example_reads_a_scanned_invoice(seeing):
     shutil.copy(Path(__file__).parents[2] / "skills/invoice.py", seeing.skills)
-    scan = saved(lettering("Seller: Corner Bakery\nTotal: 12.50", (1024, 256), 80), "invoice.pdf")
+    page = lettering("Seller: Corner Bakery\nTotal: 12.50", (1024, 256), 80)
+    # OCR finds nothing on the second page, so the skill turns to the vision model.
+    scan = saved(page, "invoice.pdf", save_all=True, append_images=[lettering("", (1024, 64))])
     response = seeing.http.post(
         "/v1/skills/local/invoice/run", files={"file": (scan.name, scan.data)}
     )

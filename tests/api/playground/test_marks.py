@@ -35,6 +35,7 @@ def test_justified_columns_and_right_to_left_text_read_as_they_were_typed(page):
 def test_a_table_keeps_its_cells(page, border):
     rows = [["No", "Item", "Off", "Sum"], ["1", "A ladder with seven steps", "", "1.200"]]
     rows += [["20", "Nails", "5", "300"]]
+    rows += [["21", "A long rope of hemp with a hook at one of its ends", "", "40"]]
     cells = "".join("<tr><td>{}<td width=120>{}<td>{}<td align=right>{}".format(*r) for r in rows)
     assert printed(page, f"<table border={border}>{cells}") == "\n".join(map("\t".join, rows))
 

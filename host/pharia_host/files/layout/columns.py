@@ -77,13 +77,19 @@ def _drawn_apart(rows: list[Row], start: int, end: int, gutter: float) -> Iterat
             top -= 1
         while bottom < end and own.issuperset(rows[bottom]):
             bottom += 1
+        edges = (top, rows[start:top][:-3:-1]), (bottom, rows[bottom:end][:2])
         in_table = any(
-            gap_between(rows[at - 1], rows[at]) < 2 and all(_sides([rows[beside]], gutter))
-            for at, beside in ((top, top - 1), (bottom, bottom))
-            if start <= beside < end
+            _is_table_row(near, gutter) and gap_between(rows[at - 1], rows[at]) < 2
+            for at, near in edges
         )
         if not in_table and not _are_pairs(rows[top:bottom], gutter):
             yield top, bottom, gutter
+
+
+def _is_table_row(near: list[Row], gutter: float) -> bool:
+    """Whether the first row has both sides, which may be half a line apart."""
+    level = [row for row in near if abs(row[0].baseline - near[0][0].baseline) < 1.05 * row[0].size]
+    return all(_sides(level, gutter))
 
 
 def _beside(rows: Sequence[Row], gutter: float) -> tuple[list[Span], list[Span]]:

@@ -60,7 +60,11 @@ def _lines_up(span: Span, other: Span) -> bool:
 
 
 def _table_end(rows: Sequence[Row], start: int) -> int:
-    if len(rows[start]) == 1:
+    top, below = rows[start], rows[start + 1] if start + 1 < len(rows) else []
+    # A cell of two lines may begin above the rest of its row.
+    if len(top) == 1 and not (
+        below[1:] and gap_between(top, below) < 0.6 and below[0].order < top[0].order
+    ):
         return start + 1
     widest, last, spacing = rows[start], start, None
     for at in range(start + 1, len(rows)):
@@ -71,9 +75,13 @@ def _table_end(rows: Sequence[Row], start: int) -> int:
         # An amount may have a line to itself, as beside a cell of two lines.
         if len(row) > 1 or (fits and row[0].is_numeric and row[0].left > widest[0].right):
             is_apart = at - last > 1 or gap > (1.2 if spacing is None else spacing + 0.5)
-            if is_apart and len(row) > len(widest) and not _is_subset(widest, row):
+            had_empty_cells = _is_subset(widest, row) and (at - last == 1 or len(widest) > 2)
+            if is_apart and len(row) > len(widest) and not had_empty_cells:
                 break
-            if at - last > 1 and not fits and any(_crosses(r, widest) for r in rows[last + 1 : at]):
+            # Lines that begin under a later column belong to a cell.
+            between = [line for line in rows[last + 1 : at] if line[0].left < widest[0].right]
+            is_new = not any(_lines_up(span, other) for span in row for other in widest)
+            if between and not fits and (is_new or any(_crosses(r, widest) for r in between)):
                 break
             widest, last, spacing = max(widest, row, key=len), at, gap
     # The last row may have a cell that goes on.
@@ -97,6 +105,10 @@ def _crosses(row: Row, wider: Row) -> bool:
 
 
 def _table(rows: Sequence[Row]) -> Iterator[Cells]:
+    drawn = {span.order: span for row in rows for span in row}
+    rows = [_with_stretched_cells(row, drawn) for row in rows]
+    for order, span in enumerate(sorted(chain(*rows), key=lambda span: span.order)):
+        span.order = order
     widest = max(rows, key=len)
     around = ([*widest, *chain(*rows[max(0, at - 3) : at + 4])] for at in range(len(rows)))
     rows = [
@@ -122,6 +134,30 @@ def _table(rows: Sequence[Row]) -> Iterator[Cells]:
             yield cells
         else:
             yield from (gathered([line]) for line in lines)
+
+
+def _with_stretched_cells(row: Row, drawn: dict[int, Span]) -> Row:
+    """Joins the words of a justified cell, which its next line tells from a run of cells."""
+    spans: Row = []
+    for span in row:
+        spans.append(span)
+        below = drawn.get(span.order + 1)
+        if not below or below in row or span.glyphs[0].space != "written":
+            continue
+        start = next((n for n, s in enumerate(spans) if abs(s.left - below.left) < 0.3), None)
+        # A whole row is one cell only if the rest of its cells stand halfway down.
+        halfway = drawn.get(row[0].order - 1, span).baseline > span.baseline
+        words = spans[start:] if start or (start == 0 and (halfway or span is not row[-1])) else []
+        if (
+            any(word.text[0].islower() for word in words[1:])
+            and all(word.glyphs[0].space == "written" for word in words[1:])
+            and below.baseline > span.baseline
+            and not span.is_numeric
+        ):
+            for word in words[1:]:
+                words[0].extend(word, " ")
+                spans.remove(word)
+    return spans
 
 
 def _parted(span: Span, others: list[Span]) -> Iterator[Span]:
@@ -158,8 +194,9 @@ def _columns(rows: Sequence[Row]) -> list[_Column]:
             under = [c for c in columns if c.left < span.right and span.left < c.right]
             if free := [column for column in under if column not in taken]:
                 # Amounts are set flush right.
-                flush_right = span.is_numeric and all(abs(c.left - span.left) > 1 for c in free)
-                column = (max if flush_right else min)(free, key=lambda c: c.left)
+                first, last = (pick(free, key=lambda c: c.left) for pick in (min, max))
+                flush_right = abs(last.right - span.right) < abs(first.left - span.left)
+                column = last if span.is_numeric and flush_right else first
                 if len(under) == 1 and len(row) > 1:
                     column.left = min(column.left, span.left)
                     column.right = max(column.right, span.right)
@@ -206,7 +243,7 @@ def _drawn_together(rows: Sequence[Row], places: dict[Span, int]) -> list[list[R
         )
         # What stands halfway down a cell is drawn after the cell's lower lines.
         is_halfway = first not in row and places[first] == places[latest]
-        if goes_on or is_halfway or first.order < latest.order:
+        if goes_on or (is_halfway and gap_between(above, row) < 0.6) or first.order < latest.order:
             groups[-1].append(row)
         else:
             groups.append([row])
@@ -219,6 +256,6 @@ def _is_one_cell(lines: list[Span]) -> bool:
     return (
         sum(line.is_numeric for line in lines) <= 1
         and sum(line.text.endswith(":") for line in lines) <= 1
-        and all(b.baseline - a.baseline < 1.7 * b.size for a, b in pairwise(lines))
+        and all(b.baseline - a.baseline < 2.3 * b.size for a, b in pairwise(lines))
         and all(b.order == a.order + 1 for a, b in pairwise(lines))
     )

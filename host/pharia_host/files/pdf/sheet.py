@@ -1,0 +1,267 @@
+"""What PDFium says that a page shows: its characters, its rules and its pictures."""
+
+import ctypes
+import math
+import unicodedata
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import closing
+from functools import cache
+from itertools import pairwise
+from typing import Any, Literal
+
+from ..layout.spans import RIGHT_TO_LEFT, Edges, Glyph, text_of
+
+UNKNOWN = "\ufffd"
+# PDFium's mark for a hyphen at the end of a line, and the signs of Word's symbol fonts.
+_SIGNS = {2: "-", 0xF0B7: "•", 0xF0A7: "▪", 0xF0A8: "☐", 0xF06F: "☐", 0xF0FD: "☒", 0xF0FE: "☑"}
+_SIGNS |= {0xF0FC: "✓", 0xF0FB: "✗"}
+_ACCENTS = {
+    "¨": "\u0308",
+    "´": "\u0301",
+    "`": "\u0300",
+    "ˆ": "\u0302",
+    "˜": "\u0303",
+    "ˇ": "\u030c",
+}
+# A picture may be a scan if it fills this share of the page, with no more text on it than a stamp.
+_SCAN_SHARE = 0.2
+_STAMP_LENGTH = 400
+# Text that was turned into outlines has far more curves than rules and frames have.
+_OUTLINE_SEGMENTS = 200
+
+
+class Sheet:
+    """A page as it is shown: cropped and turned, in points from its top left corner."""
+
+    def __init__(self, page: Any) -> None:
+        from pypdfium2 import raw
+
+        self.raw, self.page, self.size = raw, page, page.get_size()
+        self._rotation, self._crop = page.get_rotation(), page.get_bbox()
+        self._objects = list(self._drawn())
+
+    def _shown(self, x: float, y: float) -> tuple[float, float]:
+        left, bottom, right, top = self._crop
+        match self._rotation:
+            case 90:
+                return y - bottom, x - left
+            case 180:
+                return right - x, y - bottom
+            case 270:
+                return top - y, right - x
+        return x - left, top - y
+
+    def edges(self, left: float, bottom: float, right: float, top: float) -> Edges:
+        (x, y), (u, v) = self._shown(left, bottom), self._shown(right, top)
+        return min(x, u), min(y, v), max(x, u), max(y, v)
+
+    def shares(self, edges: Edges) -> Edges:
+        width, height = self.size
+        return edges[0] / width, edges[1] / height, edges[2] / width, edges[3] / height
+
+    def glyphs(self) -> Iterator[Glyph]:
+        with closing(self.page.get_textpage()) as text:
+            line, first = list[Glyph](), None
+            for glyph in self._characters(text.raw):
+                reach = 1.1 if _is_mark(glyph) else 0.7
+                if (
+                    glyph.box
+                    and first
+                    and abs(glyph.baseline - first.baseline) > reach * first.size
+                ):
+                    yield from with_spaces(_as_shown(line))
+                    line, first = [], None
+                first = first or (glyph if glyph.box and not _is_mark(glyph) else None)
+                _append(line, glyph)
+            yield from with_spaces(_as_shown(line))
+
+    def _characters(self, text: Any) -> Iterator[Glyph]:
+        raw, x, y = self.raw, ctypes.c_double(), ctypes.c_double()
+        rect, matrix, font = raw.FS_RECTF(), raw.FS_MATRIX(), ctypes.create_string_buffer(128)
+        drawn_by, size, angle, bold = b"", 1.0, 0, False
+        for at in range(raw.FPDFText_CountChars(text)):
+            code = raw.FPDFText_GetUnicode(text, at)
+            if code in (10, 13, 32) and raw.FPDFText_IsGenerated(text, at):
+                yield Glyph(" ")
+                continue
+            if (source := bytes(raw.FPDFText_GetTextObject(text, at))) != drawn_by:
+                drawn_by, scale = source, raw.FPDFText_GetFontSize(text, at)
+                raw.FPDFText_GetMatrix(text, at, matrix)
+                size = abs(scale) * math.hypot(matrix.c, matrix.d)
+                turn = math.degrees(math.atan2(-matrix.b * scale, matrix.a * scale))
+                angle = _snapped(turn + self._rotation)
+                raw.FPDFText_GetFontInfo(text, at, font, len(font), None)
+                bold = b"bold" in font.value.lower()
+            raw.FPDFText_GetLooseCharBox(text, at, rect)
+            raw.FPDFText_GetCharOrigin(text, at, x, y)
+            edges = self.edges(rect.left, rect.bottom, rect.right, rect.top)
+            left, right, top, bottom = levelled(edges, angle)
+            baseline = levelled(self._shown(x.value, y.value) * 2, angle)[2]
+            # A Type 3 font may have any scale, so its size says nothing.
+            height = size if 0.4 * size < bottom - top < 4 * size else max(bottom - top, size, 1)
+            place = (self.shares(edges), left, right, baseline, height, angle)
+            yield Glyph(_character(code), *place, "", bold)
+
+    def _drawn(self, form: Any = None, outer: Any = None) -> Iterator[tuple[int, Any, Edges]]:
+        """Each object's type, itself and its bounds, of which text needs none."""
+        from pypdfium2 import PdfMatrix
+
+        raw, matrix = self.raw, self.raw.FS_MATRIX()
+        corners = [ctypes.c_float() for _ in range(4)]
+        count, get, parent = raw.FPDFPage_CountObjects, raw.FPDFPage_GetObject, self.page.raw
+        if form:
+            count, get, parent = raw.FPDFFormObj_CountObjects, raw.FPDFFormObj_GetObject, form
+        for item in (get(parent, at) for at in range(count(parent))):
+            kind = raw.FPDFPageObj_GetType(item)
+            if kind == raw.FPDF_PAGEOBJ_TEXT:
+                yield kind, item, (0, 0, 0, 0)
+            elif kind == raw.FPDF_PAGEOBJ_FORM:
+                raw.FPDFPageObj_GetMatrix(item, matrix)
+                yield from self._drawn(
+                    item, PdfMatrix.from_raw(matrix).multiply(outer or PdfMatrix())
+                )
+            elif raw.FPDFPageObj_GetBounds(item, *corners):
+                bounds = [corner.value for corner in corners]
+                yield kind, item, self.edges(*(outer.on_rect(*bounds) if outer else bounds))
+
+    def with_rules(self, glyphs: list[Glyph]) -> list[Glyph]:
+        """Notes a table's rules, since narrow cells leave no more than a space between them."""
+        frames = [edges for kind, _, edges in self._objects if kind == self.raw.FPDF_PAGEOBJ_PATH]
+
+        @cache
+        def sides(angle: int) -> list[tuple[float, float, float, bool]]:
+            turned = (levelled(frame, angle) for frame in frames)
+            return sorted((x, e[2], e[3], e[1] - e[0] < 3) for e in turned for x in e[:2])
+
+        for at, (last, glyph) in enumerate(pairwise(glyphs), 1):
+            if frames and 0.1 < (glyph.left - last.right) / glyph.size < 1:
+                own, middle = sides(glyph.angle), glyph.baseline - glyph.size / 3
+                near = own[bisect_left(own, (last.right,)) : bisect_left(own, (glyph.left,))]
+                # A wide frame may be a cell's, or a word's highlight.
+                digits = (last.text + glyph.text).isdigit()
+                if any(top < middle < low and (thin or digits) for _, top, low, thin in near):
+                    glyphs[at] = glyph._replace(space="rule")
+        return glyphs
+
+    def is_scan(self, glyphs: list[Glyph]) -> bool:
+        raw = self.raw
+        pictures = [
+            self.shares(e) for kind, _, e in self._objects if kind == raw.FPDF_PAGEOBJ_IMAGE
+        ]
+        if not glyphs:
+            paths = (item for kind, item, _ in self._objects if kind == raw.FPDF_PAGEOBJ_PATH)
+            return bool(pictures) or sum(map(raw.FPDFPath_CountSegments, paths)) > _OUTLINE_SEGMENTS
+        # Some scanners cut a page into strips.
+        areas = {p: (p[2] - p[0]) * (p[3] - p[1]) for p in pictures}
+        large = [
+            picture
+            for picture, area in areas.items()
+            if area > 0.01 or picture[2] - picture[0] > 0.5
+        ]
+        if sum(areas[picture] for picture in large) < _SCAN_SHARE or self._was_recognised():
+            return False
+        on_them = sum(any(holds(p, *g.box[:2]) for p in large) for g in glyphs if g.box)
+        return on_them < _STAMP_LENGTH
+
+    def _was_recognised(self) -> bool:
+        """A scanner's own OCR lays invisible text over the picture."""
+        raw = self.raw
+        texts = (item for kind, item, _ in self._objects if kind == raw.FPDF_PAGEOBJ_TEXT)
+        modes = map(raw.FPDFTextObj_GetTextRenderMode, texts)
+        return raw.FPDF_TEXTRENDERMODE_INVISIBLE in modes
+
+
+def _snapped(degrees: float) -> int:
+    quarter = round(degrees / 90) * 90
+    return (quarter if abs(degrees - quarter) < 6 else round(degrees / 5) * 5) % 360
+
+
+def levelled(edges: Edges, angle: int) -> Edges:
+    """The left, right, top and bottom of a box, once text at this angle runs to the right."""
+    if not angle:
+        return edges[0], edges[2], edges[1], edges[3]
+    cos, sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
+    corners = [(x, y) for x in edges[::2] for y in edges[1::2]]
+    along, down = [x * cos + y * sin for x, y in corners], [y * cos - x * sin for x, y in corners]
+    return min(along), max(along), min(down), max(down)
+
+
+def _character(code: int) -> str:
+    """Fonts map their glyphs to ligatures, to Arabic letters' shapes, and to nothing at all."""
+    if code in _SIGNS:
+        return _SIGNS[code]
+    if code in (9, 10, 13):
+        return " "
+    if code < 32 or code > 0x10FFFF or 0xFFFE <= code <= 0xFFFF:
+        return UNKNOWN
+    is_shape = 0xFB00 <= code <= 0xFDFF or 0xFE70 <= code <= 0xFEFC
+    return unicodedata.normalize("NFKC", chr(code)) if is_shape else chr(code)
+
+
+def _append(line: list[Glyph], glyph: Glyph) -> None:
+    """Joins an accent to its letter, and the halves of a surrogate pair."""
+    last = line[-1] if line else Glyph(" ")
+    if "\ud800" <= last.text[-1] <= "\udbff" and "\udc00" <= glyph.text <= "\udfff":
+        pair = (last.text + glyph.text).encode("utf-16", "surrogatepass")
+        line[-1] = last._replace(text=pair.decode("utf-16"), right=glyph.right)
+    elif "\u0300" <= glyph.text <= "\u036f" and not last.text.isspace():
+        line[-1] = last._replace(text=last.text + glyph.text)
+    elif last.text in _ACCENTS and glyph.left < (last.left + last.right) / 2 < glyph.right:
+        line[-1] = glyph._replace(
+            text=unicodedata.normalize("NFC", glyph.text + _ACCENTS[last.text])
+        )
+    else:
+        line.append(glyph)
+
+
+def _is_mark(glyph: Glyph) -> bool:
+    """A vowel's mark may be drawn above or below its line."""
+    return bool(unicodedata.combining(glyph.text.strip()[:1] or " "))
+
+
+def _as_shown(line: list[Glyph]) -> list[Glyph]:
+    """For right-to-left text, PDFium's order is neither the typed one nor the shown one."""
+    if not RIGHT_TO_LEFT.search(text_of(line)):
+        return line
+    letters, marks = list[Glyph](), list[tuple[Glyph, int]]()
+    for glyph in (glyph for glyph in line if not glyph.text.isspace()):
+        if _is_mark(glyph):
+            marks.append((glyph, max(len(letters) - 1, 0)))
+        else:
+            letters.append(glyph)
+    for mark, before in marks if letters else ():
+        near = range(max(0, before - 8), min(before + 9, len(letters)))
+        middle = (mark.left + mark.right) / 2
+        at = next((n for n in near if letters[n].left < middle < letters[n].right), before)
+        base = letters[at]
+        left = min(base.left, mark.left) if at == before else base.left
+        letters[at] = base._replace(text=base.text + mark.text.strip(), left=left)
+    letters.sort(key=lambda glyph: glyph.left + glyph.right)
+    gaps = [0, *((b.left - a.right) / b.size for a, b in pairwise(letters))]
+    spaces = [glyph for glyph in line if glyph.box and glyph.text.isspace()]
+    shown = {at: Glyph(" ") for at, gap in enumerate(gaps) if gap > (0.28 if spaces else 0.2)}
+    middles = [(glyph.left + glyph.right) / 2 for glyph in letters]
+    for space in spaces:
+        at = bisect_left(middles, space.left - 0.01)
+        # One that PDFium adds has no width, and may be a letter off.
+        near = range(at, min(at + 1 + (space.left == space.right), len(letters)))
+        shown[max(near, key=gaps.__getitem__, default=-1)] = space
+    return [g for at, letter in enumerate(letters) for g in (shown.get(at), letter) if g]
+
+
+def with_spaces(line: list[Glyph]) -> Iterator[Glyph]:
+    """Turns each space into a note on the glyph after it."""
+    space: Literal["", "guessed", "written"] = ""
+    for glyph in line:
+        if glyph.text.isspace():
+            space = "written" if glyph.box else space or "guessed"
+            continue
+        if "\ud800" <= glyph.text[0] <= "\udfff":
+            glyph = glyph._replace(text=UNKNOWN)
+        yield glyph._replace(space=space) if space else glyph
+        space = ""
+
+
+def holds(box: Edges, x: float, y: float) -> bool:
+    return box[0] <= x <= box[2] and box[1] <= y <= box[3]
