@@ -18,10 +18,16 @@ class Input(BaseModel):
 
 
 class Line(BaseModel):
+    position: int | None = None
     description: Quote
     quantity: Decimal | None
     unit_price: Decimal | None
     amount: Decimal
+
+    def multiplies(self) -> bool:
+        if self.quantity is None or self.unit_price is None:
+            return True
+        return abs(self.quantity * self.unit_price - self.amount) < Decimal("0.01")
 
 
 class Invoice(BaseModel):
@@ -56,7 +62,8 @@ def invoice(csi: Csi, input: Input) -> Output:
         return look_at(csi, input)
     read = csi.extract_document("default", pages, Invoice, instructions=TASK, locale=input.locale)
     found = read.value
-    adds_up = sum(line.amount for line in found.lines) in (found.subtotal, found.total)
+    lines = sum(line.amount for line in found.lines)
+    adds_up = lines in (found.subtotal, found.total) and all(map(Line.multiplies, found.lines))
     return Output(**dict(found), adds_up=adds_up, page=read.pages, confidence=read.confidence)
 
 

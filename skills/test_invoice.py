@@ -33,6 +33,11 @@ def test_a_missing_line_shows():
     assert not invoice(csi, Input(file=PDF)).adds_up
 
 
+def test_a_quantity_from_the_wrong_column_shows():
+    wrong = reply(Bread="4.00", Cake="8.50").replace("null", '"1"')
+    assert not invoice(ScriptedCsi(wrong, pages={"a.pdf": PAGES}), Input(file=PDF)).adds_up
+
+
 @pytest.mark.parametrize("pages", [NoTextError("No text."), ["Corner Bakery", SCANNED_PAGE]])
 def test_a_file_with_a_scanned_page_is_shown_to_the_vision_model(pages):
     seen = Scan(seller="Corner Bakery", issued=date(2026, 4, 3), total=Decimal("12.50"))

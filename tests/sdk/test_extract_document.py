@@ -8,11 +8,16 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field, model_validator
 
+from pharia_host.config.models import DEFAULT_MODEL
+from pharia_host.config.settings import Settings
 from pharia_host.constraints.written.source import Source
+from pharia_host.inference.service import Inference
+from pharia_host.testing.embedded import EmbeddedHost
 from pharia_skill import ChatParams, Csi, CsiError, File, Message, Quote
 from pharia_skill.csi import ChatResponse, FinishReason, TokenUsage
 from pharia_skill.csi.inference import Assessment
 from pharia_skill.testing import RecordingCsi, ReplayCsi, ScriptedCsi, StubCsi
+from tests.support.model_servers import Plain, model_server, says
 
 
 class Line(BaseModel):
@@ -159,6 +164,18 @@ def test_an_unsure_number_that_the_text_lacks_is_not_taken():
     assert totals == [None, 99]
 
 
+@pytest.mark.parametrize(("given", "confidence"), [("Acme", 0.1), ("", 0.9)])
+def test_a_required_string_is_not_made_up(given, confidence):
+    csi = ScriptedCsi([json.dumps(given), Assessment({"": confidence})])
+    with pytest.raises(CsiError, match="does not give"):
+        csi.extract_document("m", ["No seller."], str)
+
+
+def test_a_string_is_found_in_a_script_without_spaces():
+    csi = ScriptedCsi(['"山田商事"', Assessment({"": 0.3})])
+    assert csi.extract_document("m", ["請求書", "売主は山田商事です。"], str).pages == {"": 2}
+
+
 def test_a_quote_that_the_model_was_forced_to_is_not_taken():
     csi = ScriptedCsi(['{"notice": "Title"}', Assessment({"/notice": 1e-5})])
     assert csi.extract_document("m", ["Title"], Terms).value.notice is None
@@ -188,6 +205,16 @@ def test_validators_see_the_whole_and_no_part():
 def test_a_reply_that_no_part_is_small_enough_for_names_the_setting():
     with pytest.raises(CsiError, match=r"limits\.default-max-tokens"):
         Reader(most_items=2).extract_document("m", ["Item: Nut costs 1.50\n" * 100], list[Line])
+
+
+def test_a_runaway_reply_for_a_single_value_counts_only_if_its_passage_is_the_likelier():
+    pages = ["# Notice\n\nThe period of notice is 30 days.", *prose(2)]
+    answer, runaway = '{"notice": "30 days"}', ["{", FinishReason.LENGTH]
+    csi = ScriptedCsi(CsiError("Too long."), answer, runaway, runaway)
+    assert csi.extract_document("m", pages, Terms).value.notice == "30 days"
+    csi = ScriptedCsi(CsiError("Too long."), runaway, *['{"notice": "records"}'] * 9)
+    with pytest.raises(CsiError, match="Raise max_tokens"):
+        csi.extract_document("m", pages, Terms)
 
 
 def test_a_failure_that_is_not_about_length_comes_through_after_a_few_tries():
@@ -252,3 +279,31 @@ def test_a_recording_replays_a_document_that_was_read_in_parts(tmp_path):
 def test_one_text_in_place_of_the_pages_is_refused():
     with pytest.raises(TypeError, match=r"write \[text\]"):
         Reader().extract_document("m", "Total 1.50", Bill)
+
+
+def test_the_alias_says_how_much_is_read_at_once():
+    models = {"default": DEFAULT_MODEL, "big": "any/other"}
+    models["whole"] = {"source": DEFAULT_MODEL, "document-window": 0}
+    inference = Inference(Settings(models=models))
+    assert list(map(inference.document_window, models)) == [2_000, 0, 0]
+
+
+def test_a_host_reads_in_parts_what_another_server_finds_too_long(tmp_path):
+    class Sum(BaseModel):
+        total: Decimal
+
+    def answer(body):
+        text = body["messages"][-1]["content"]
+        if len(text) > 5_000:
+            return Plain(400, {"error": {"message": "Long.", "code": "context_length_exceeded"}})
+        return says(json.dumps({"total": "1.234" if "1.234" in text else None}))
+
+    pages = prose(30)
+    pages[3] += " A fee is 12,50 €."
+    pages[20] += "\n\n# Sum\n\nThe total is 1.234."
+    with model_server() as server:
+        server.script(answer)
+        settings = Settings(models={"big": {"source": "big", "url": server.url}}, data_dir=tmp_path)
+        with EmbeddedHost.open(settings) as host, host.csi() as csi:
+            found = csi.extract_document("big", pages, Sum)
+    assert (found.value.total, found.pages) == (1234, {"/total": 21})

@@ -9,7 +9,7 @@ from .section import Duration, Section
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-DOCUMENT_WINDOWS = {DEFAULT_MODEL: 3_000}
+DOCUMENT_WINDOWS = {DEFAULT_MODEL: 2_000}
 """For the models that are known to read a long text badly, although their context would hold it."""
 
 

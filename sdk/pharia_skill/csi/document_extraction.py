@@ -94,6 +94,10 @@ class _TooMuch(Exception):
     """The model could not read the document at once."""
 
 
+class _Unfinished(CsiError):
+    """A reply ran out of tokens."""
+
+
 class DocumentExtractor(Generic[Output]):
     def __init__(
         self,
@@ -113,6 +117,7 @@ class DocumentExtractor(Generic[Output]):
         self._instructions = " ".join(filter(None, [instructions, _NOWHERE]))
         self._query = instructions or ""
         self._usage = TokenUsage(0, 0)
+        self._unfinished: list[tuple[_Question, CsiError]] = []
         params = dataclasses.replace(params or ChatParams(), confidence=True)
         if params.on_limit:
             raise ValueError("extract_document takes no on_limit: it reads a long list in parts.")
@@ -157,9 +162,8 @@ class DocumentExtractor(Generic[Output]):
     def _gathered(self) -> _Findings:
         lists = [field for field in self._fields.all if field.is_list]
         items = defaultdict[Path, list[tuple[_Found, range]]](list)
-        for part, findings in self._read(
-            [_Question(p, lists) for p in self._document.parts if lists]
-        ):
+        questions = [_Question(part, lists) for part in self._document.parts if lists]
+        for part, findings in self._read(questions):
             for path, found in findings.items():
                 items[path] += [(item, part) for item in found]
         return {path: list(_without_doubles(own)) for path, own in items.items()}
@@ -173,7 +177,7 @@ class DocumentExtractor(Generic[Output]):
             path: dict.fromkeys(sorted(self._document.passages, key=lambda p: -own[p.start]))
             for path, own in odds.items()
         }
-        best: dict[Path, tuple[float, _Found]] = {}
+        best: dict[Path, tuple[float, float, _Found]] = {}  # Each score, odds and answer.
         questions = [
             _Question(passage, [field], is_pointed=True)
             for field in fields
@@ -187,8 +191,8 @@ class DocumentExtractor(Generic[Output]):
                 for path, found in ((p, one) for p, own in findings.items() for one in own):
                     score = found.confidence.get("", 1.0) * odds[path][passage.start]
                     if score > best.get(path, (_LEAST_SCORE,))[0]:
-                        best[path] = score, found
-            for path, (score, _) in best.items():
+                        best[path] = score, odds[path][passage.start], found
+            for path, (score, _, _) in best.items():
                 if unread[path] and 2 * score >= odds[path][next(iter(unread[path])).start]:
                     unread[path].clear()
             # From here on, a passage is read once for all values that are still open.
@@ -197,7 +201,11 @@ class DocumentExtractor(Generic[Output]):
                 _Question(passage, [field for field in fields if passage in unread[field.path]])
                 for passage in dict.fromkeys(likeliest)
             ]
-        return {path: [found] for path, (_, found) in best.items()}
+        for asked, error in self._unfinished:
+            for path in (field.path for field in asked.fields):
+                if path not in best or best[path][1] < odds[path][asked.part.start]:
+                    raise CsiError(str(error))
+        return {path: [found] for path, (_, _, found) in best.items()}
 
     def _odds(self, field: Field) -> list[float]:
         """For each line, how likely its part is to hold the value, by the words for that value.
@@ -227,7 +235,11 @@ class DocumentExtractor(Generic[Output]):
         part, middle = asked.part, len(asked.part) // 2
         try:
             findings = self._values(asked, reply or self._send([self._request(asked)])[0])
-        except CsiError:
+        except CsiError as error:
+            # A small model may run on over a passage that does not say. Another may yet answer.
+            if isinstance(error, _Unfinished) and not asked.fields[0].is_list:
+                self._unfinished.append((asked, error))
+                return
             if not middle or self._document.size(part) <= _SMALLEST:
                 raise
             for half in (part[:middle], part[middle:]):
@@ -264,7 +276,7 @@ class DocumentExtractor(Generic[Output]):
     def _answer(self, reply: ChatResponse) -> Any:
         name = self._output.name
         if reply.finish_reason != FinishReason.STOP:
-            raise CsiError(
+            raise _Unfinished(
                 f"The {name} was not finished after {reply.usage.completion} tokens "
                 f"({reply.finish_reason}), even for a few lines. Raise max_tokens in `params` or "
                 "limits.default-max-tokens, or bound its strings."
@@ -281,7 +293,7 @@ class DocumentExtractor(Generic[Output]):
         findings = _Findings()
         for field in asked.fields:
             given = value_at(answer, field.path)
-            values = {} if given is None else field.items(given, pointer(field.path))
+            values = {} if given in (None, "") else field.items(given, pointer(field.path))
             confidence = defaultdict[str, dict[str, float]](dict)
             for name, number in reply.confidence.items():
                 own = "/".join(name.split("/")[: len(field.path) + field.is_list + 1])
@@ -360,8 +372,10 @@ class DocumentExtractor(Generic[Output]):
 def _is_made_up(field: Field, confidence: float, anchor: Anchor | None) -> bool:
     if field.place.takes("quote"):
         return confidence < _FORCED
-    # A number or a date that the text lacks may be worked out, if the model is sure.
-    return not anchor and confidence < 0.5 and field.has_numerals
+    # What the text has no word of may be worked out, if the model is sure. An option always is.
+    is_option = any(part.keys() & {"enum", "const"} for part in field.place.parts)
+    is_copied = field.has_numerals or (field.place.takes("string") and not is_option)
+    return is_copied and not anchor and confidence < 0.5
 
 
 def _text_of(value: Any) -> str:

@@ -164,7 +164,7 @@ def leaves(
     if isinstance(value, dict):
         for name, member in value.items():
             yield from leaves(member, place.member(name), (*path, name))
-    elif isinstance(value, list | tuple | set | frozenset):
+    elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
             yield from leaves(item, place.item(index), (*path, index))
     elif value is not None:

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import accumulate, takewhile
 from typing import NamedTuple
 
-_PART = 1_500
+_PART = 900
 """The characters that a list is gathered from at once. A small model misses more in more."""
 _PASSAGE = 700
 """The characters that are searched for a single value at once."""
@@ -23,7 +23,8 @@ _REACH, _BESIDE = 12, 4
 # A long line is taken apart at a sentence's end, or else at a space.
 _LINE = r"\S(?:.{0,400}$|.{40,400}?[.!?;\u3002](?=\s|(?<=\u3002))|.{200,400}(?=\s)|.{400})"
 _HEADING = r"#+ .*|(?:\u00a7 ?)?\d+\.? +[^\W\d][^\t\d]{2,50}(?<![.,;:])"
-_WORD = r"\d+(?:[.,'\u2019]\d+)+|\d+|[^\W\d_]+"
+# In East Asian scripts, which set no spaces, each character counts as a word.
+_WORD = re.compile(r"\d+(?:[.,'\u2019]\d+)*|[^\W\d_\u3040-\ud7af]+|[\u3040-\ud7af]")
 _CURRENCY = r"[$\u20ac\u00a3\u00a5\u20b9]|\b[A-Z]{3}\b"
 _NUMERAL = rf"(?:(?:{_CURRENCY}) ?|(?<!\S)[^\s\d]?)\d+(?:[.,/'-]\d+)+(?: ?(?:{_CURRENCY})| Uhr)?"
 
@@ -92,13 +93,11 @@ class PagedText:
         return spans
 
     def relevance(self, query: str) -> list[float]:
-        """For each passage, from 0 to 1, by BM25 over the starts of words, which count more in a
-        heading. The end of a compound word, such as `frist`, counts as a word."""
-        count, asked = len(self.passages), [word for word in words(query) if len(word) > 2]
-        stems = {word[:_STEM] for word in asked} | {w[-_STEM:] for w in asked if len(w) > 11}
+        """For each passage, from 0 to 1, by BM25. A word counts more in a heading."""
+        count = len(self.passages)
         scores = [0.0] * count
-        for stem in sorted(stems):
-            hits = [own[stem] for own in self._stems]
+        for stem in sorted(set(_stems(query))):
+            hits = [own[stem] for own in self._stem_counts]
             rarity = math.log(1 + (hits.count(0) + 0.5) / (count - hits.count(0) + 0.5))
             scores = [sum + rarity * n / (n + 1.2) for sum, n in zip(scores, hits, strict=True)]
         # Where no passage has a rare word or two, none is a good one.
@@ -126,12 +125,11 @@ class PagedText:
         return [sample for shape in shapes[:_SAMPLES] for sample in by_shape[shape]]
 
     @cached_property
-    def _stems(self) -> list[Counter[str]]:
+    def _stem_counts(self) -> list[Counter[str]]:
         counts = [Counter[str]() for _ in self.passages]
         for passage, own in zip(self.passages, counts, strict=True):
             for line in passage:
-                found = re.findall(r"[^\W\d_]{3,}", self.text(self.lines[line]).casefold())
-                stems = [w[:_STEM] for w in found] + [w[-_STEM:] for w in found if len(w) > 11]
+                stems = _stems(self.text(self.lines[line]))
                 own.update(stems * (3 if self._is_heading(line) else 1))
         return counts
 
@@ -190,7 +188,7 @@ class Concordance:
         self._positions = defaultdict[str, list[int]](list)
         for line in lines:
             page, start, end = document.lines[line]
-            for found in re.compile(_WORD).finditer(document.pages[page], start, end):
+            for found in _WORD.finditer(document.pages[page], start, end):
                 # The groups of `12.03.2026` are words too.
                 for word in words(found[0]) | words(" ".join(re.findall(r"\d+", found[0]))):
                     self._positions[word].append(len(self._anchors))
@@ -227,5 +225,11 @@ class Concordance:
 
 def words(text: str) -> set[str]:
     """A number counts by its digits, so that `1.468,20` equals `1468.2`."""
-    found = re.findall(_WORD, text.casefold())
+    found = _WORD.findall(text.casefold())
     return {(re.sub(r"\D", "", w).strip("0") or "0") if w[0].isdigit() else w for w in found}
+
+
+def _stems(text: str) -> list[str]:
+    """The starts of the words, and the ends of compounds such as `Zahlungsfrist`."""
+    found = [w for w in _WORD.findall(text.casefold()) if w.isalpha() and (w[2:] or w >= "\u3040")]
+    return [w[:_STEM] for w in found] + [w[-_STEM:] for w in found if len(w) > 2 * _STEM + 1]
