@@ -67,6 +67,11 @@ def test_a_long_tables_heading_stays_with_its_first_rows(tokenizer):
     assert all(len(tokenizer.encode(p.content).ids) <= 24 + 2 for p in (first, *others))
 
 
+def test_a_tables_header_is_kept_where_its_first_row_is_indented(tokenizer):
+    first, *_ = passages_of(document("Item\tSum\n" + "  pen\t1\n" * 40), tokenizer, 24, 0)
+    assert (first.position, first.text[:16]) == (0, "Item\tSum\n  pen\t1")
+
+
 def test_a_hit_names_its_page_and_headings_also_after_a_restore(store, tokenizer, tmp_path):
     lease = document("# Lease\n\nHello.", "## Größe\n\nNine rooms.")
     passages = passages_of(lease, tokenizer, 200, 0)

@@ -108,7 +108,7 @@ def _cut(
             first = table.start()
         yield from ((*piece, "") for piece in pieces(done, first, size))
         done, lead = table.end(), text[first : table.start()]
-        if not _fits(header, tokenizer, size // 2):
+        if not (opens := _fits(header, tokenizer, size // 2)):
             # Of a very wide table, the first names must do. The whole header is a passage too.
             yield from ((*piece, "") for piece in pieces(table.start(), rows, size))
             start, names = next(pieces(table.start(), rows, size // 2))
@@ -121,9 +121,9 @@ def _cut(
                 start -= 1
             start = start if text[start - 1] == "\n" else position
             piece = text[start:position] + piece
-            if start - len(header) == table.start() or lead:
+            if opens:
                 yield first, text[first:start] + piece, ""
-                lead = ""
+                opens = False
             else:
                 yield start, piece, header
     for position, piece in pieces(done, len(text), size):
