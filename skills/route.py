@@ -44,8 +44,10 @@ def route(csi: Csi, input: Ticket) -> Routing:
         },
     )
     team = decision.choice("team")
+    # Until the skill is tuned with a target, `sure` is None.
+    sure = team.probabilities[team.choice] >= SURE_ENOUGH if team.sure is None else team.sure
     return Routing(
-        team=team.choice if team.probabilities[team.choice] >= SURE_ENOUGH else None,
+        team=team.choice if sure else None,
         probabilities=team.probabilities,
         urgency=decision.score("urgency").score,
     )

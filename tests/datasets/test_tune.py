@@ -13,6 +13,7 @@ from pharia_host.cli import main
 from pharia_host.datasets import tune as tune_module
 from pharia_skill.tuning import read_folder, scorecard_of
 from tests.datasets.conftest import lines
+from tests.support.checkpoints import hub_folder, tiny_checkpoint
 from tests.support.model_servers import Plain, model_server, says
 
 WORDS = {"billing": "invoice", "shipping": "parcel", "software": "crash"}
@@ -152,6 +153,20 @@ def test_nothing_is_kept_where_nothing_does_better():
     result, call = tune(rows)
     assert (call["method"], call["whole"]["after"]["value"]) == ("none", 1)
     assert "keeps no method" in result.stdout
+
+
+@pytest.mark.services
+@pytest.mark.parametrize("how", ["decide", "extract"])
+def test_an_adapter_is_trained_kept_and_served(how):
+    folder = tiny_checkpoint(Path("tiny").absolute(), tokenizer=hub_folder(), eos_token_id=2)
+    Path("models.toml").write_text(f'[models]\ndefault = "{folder}"')
+    # Whatever the random model prefers, one of these is news to it.
+    untuned = outputs(cases(1, how))[0]["team"]
+    team = "shipping" if untuned == "software" else "software"
+    rows = [{**case, "expected": {"team": team}} for case in cases(30, how)]
+    _, call = tune(rows, "--methods", "adapter")
+    assert (call["method"], call["whole"]["after"]["value"]) == ("adapter", 1)
+    assert outputs(cases(1, how))[0]["team"] == team
 
 
 def test_a_label_that_is_no_option_counts_as_wrong():

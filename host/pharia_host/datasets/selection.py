@@ -33,7 +33,7 @@ _FOLDS = 5
 _HELD_FROM_ADAPTER, _MOST_HELD = 0.15, 200
 # A language model may take seconds for a case, so it answers only as many as are needed.
 _FIRST_ANSWERS, _MOST_ANSWERS = 4, 100
-_FEWEST_BEFORE, _SECONDS_BEFORE = 16, 30
+_FEWEST_BEFORE, _SECONDS_BEFORE = 12, 30
 _TEMPERATURES = np.geomspace(1 / 8, 8, 37)
 _SECONDS_BETWEEN_LINES = 5
 

@@ -44,7 +44,9 @@ def headline(call: CallReport) -> str:
 
 
 def basis(call: CallReport, report: TuneReport) -> list[str]:
-    lines = [f"It had {count(call.cases, 'labelled case')}. None was scored after it was learnt."]
+    lines = [
+        f"It had {count(call.cases, 'labelled case')}. Each figure is on cases that were new to it."
+    ]
     if call.model_labelled:
         use = (
             "All figures are against those, and do not show how often it is right."

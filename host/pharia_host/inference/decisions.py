@@ -1,12 +1,15 @@
 """A probability for each option of a question, and how a chat model gives those."""
 
 import asyncio
+import hashlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+from cachetools import LRUCache
 
 from pharia_skill.csi.decisions import Choice, Decision, DecisionRequest, Question, YesNo
 from pharia_skill.csi.inference import Message, TokenUsage
@@ -16,7 +19,7 @@ from ..caller import Caller
 from ..engine.client import Engine
 from ..engine.jobs import Adapter, ScoreTokens
 from ..errors import InvalidRequest, PromptTooLong, Unavailable
-from ..tasks import run_after_first, run_all
+from ..tasks import Shared, run_after_first, run_all
 from ..text.tokenizer import Tokenizer
 from .attempts import note_local
 from .plan import Planner
@@ -25,6 +28,7 @@ _QUESTIONS_AT_ONCE = 16
 
 _NO_STATE = "This is some text."
 _OPTIONS_AT_ONCE = 32
+_USUAL_TOKENS = 50_000
 
 
 @dataclass(frozen=True)
@@ -155,6 +159,10 @@ class Likelihoods:
         self._adapter = adapter
         self.engine, self.planner, self.tokenizer = engine, planner, planner.tokenizer
         self.model, self.context_length = planner.window.model, planner.window.length
+        self._usual = LRUCache[bytes, list[list[float]]](
+            _USUAL_TOKENS, lambda answers: sum(map(len, answers))
+        )
+        self._scoring = Shared[list[list[float]]]()
 
     async def rate_options(self, asked: QuestionRequest) -> OptionProbabilities:
         if self._adapter:
@@ -169,10 +177,19 @@ class Likelihoods:
         longest = max(len(prompt), len(blank)) + max(map(len, answers))
         asked.check_length(longest, self.context_length)
         note_local(self.tokenizer, prompt)
-        given, usual = await run_all(
-            _score_answers(self.engine, self.model, tokens, answers, asked.caller)
-            for tokens in (prompt, blank)
+        score = partial(
+            _score_answers, self.engine, self.model, answers=answers, caller=asked.caller
         )
+        # Half of the work is the same for every state. Like a prefix, it stays in its namespace.
+        key = hashlib.sha256(repr((asked.caller.namespace, blank, answers)).encode()).digest()
+
+        async def score_blank() -> list[list[float]]:
+            found = self._usual.get(key) or await self._scoring.get(key, partial(score, blank))
+            if sum(map(len, found)) <= _USUAL_TOKENS and math.isfinite(sum(map(sum, found))):
+                self._usual[key] = found
+            return found
+
+        given, usual = await run_all([score(prompt), score_blank()])
         return list(map(Likelihood, given, usual)), len(prompt)
 
     async def _rate_as_learnt(self, asked: QuestionRequest) -> OptionProbabilities:

@@ -32,6 +32,8 @@ def test_an_option_counts_by_how_much_the_state_raises_its_likelihood(csi, folde
     weights = torch.stack([gain.exp().cumprod(0).mean() for gain in gains])
     expected = (weights / weights.sum()).tolist()
 
+    # The second state reuses the scores after the neutral text.
+    csi.decide("tiny", "Bye", Choice("Which?", options))
     answer = csi.decide("tiny", "Hi", Choice("Which?", options))
     assert list(answer.probabilities.values()) == pytest.approx(expected, abs=0.01)
 
