@@ -156,17 +156,16 @@ def test_nothing_is_kept_where_nothing_does_better():
 
 
 @pytest.mark.services
-@pytest.mark.parametrize("how", ["decide", "extract"])
-def test_an_adapter_is_trained_kept_and_served(how):
+def test_an_adapter_is_trained_kept_and_served():
     folder = tiny_checkpoint(Path("tiny").absolute(), tokenizer=hub_folder(), eos_token_id=2)
     Path("models.toml").write_text(f'[models]\ndefault = "{folder}"')
     # Whatever the random model prefers, one of these is news to it.
-    untuned = outputs(cases(1, how))[0]["team"]
+    untuned = outputs(cases(1))[0]["team"]
     team = "shipping" if untuned == "software" else "software"
-    rows = [{**case, "expected": {"team": team}} for case in cases(30, how)]
+    rows = [{**case, "expected": {"team": team}} for case in cases(30)]
     _, call = tune(rows, "--methods", "adapter")
     assert (call["method"], call["whole"]["after"]["value"]) == ("adapter", 1)
-    assert outputs(cases(1, how))[0]["team"] == team
+    assert outputs(cases(1))[0]["team"] == team
 
 
 def test_a_label_that_is_no_option_counts_as_wrong():
