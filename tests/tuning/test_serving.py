@@ -16,8 +16,9 @@ from pharia_host.tuning.confidence import Calibration, Curve
 from pharia_host.tuning.examples import Examples, decision_with, room_in
 from pharia_host.tuning.format import Base, TunedCall, Tuning
 from pharia_host.tuning.refusal import TuningRefused
-from pharia_skill.csi import ChatParams, Choice, DecisionRequest, Message, Quote, YesNo
-from pharia_skill.testing import RecordingCsi, ReplayCsi
+from pharia_skill.csi import ChatParams, Choice, DecisionRequest, Message, Quote, YesNo, YesNoAnswer
+from pharia_skill.csi.inference import Assessment
+from pharia_skill.testing import RecordingCsi, ReplayCsi, ScriptedCsi
 from tests.support.model_servers import Plain, model_server, says
 from tests.tuning.tunings import (
     CASES,
@@ -206,6 +207,14 @@ def test_examples_leave_a_local_context_room_for_the_request_and_its_reply():
     (vector,) = bag_of_words(["my invoice is wrong"])
     counts = [len(examples.nearest(vector, room_in(n, request, 100))) for n in (600, 1000, 4000)]
     assert counts[0] == 0 < counts[1] < counts[2] == 6
+
+
+def test_a_stub_can_script_what_is_sure():
+    answer = YesNoAnswer(True, 0.6, {False: 0.4, True: 0.6}, 0.6, sure=False)
+    csi = ScriptedCsi([Route(team="billing"), Assessment(sure=False, unsure=["/team"])], answer)
+    assert csi.extract_detailed("default", CLEAR, Route).unsure == ["/team"]
+    decision = csi.decide("default", "text", {"spam": YesNo("Spam?")})
+    assert (decision.sure, decision.unsure) == (False, ["spam"])
 
 
 def test_a_question_is_shown_only_its_own_answers():

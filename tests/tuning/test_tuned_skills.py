@@ -5,21 +5,27 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+import torch
 
 from pharia_host.calls.skill import NotLoadable
 from pharia_host.catalog.slot import published_as
 from pharia_host.config.settings import Settings
+from pharia_host.engine.networks.torch import lora
 from pharia_host.inference.checkpoints import weights_fingerprint
 from pharia_host.sandbox.loader import Sandbox
+from pharia_host.tuning.confidence import Calibration, Curve
+from pharia_host.tuning.examples import Examples
 from pharia_host.tuning.format import Base, TunedCall
+from pharia_skill import YesNo
 from pharia_skill.tuning import as_sections
+from tests.support.checkpoints import hub_folder
 from tests.support.small_skills import answering, for_pharia_engine
-from tests.tuning.tunings import SCORECARD, Route, extracting, files_of, with_head, write
+from tests.tuning.tunings import SCORECARD, Route, deciding, extracting, files_of, with_head, write
 
 SKILL = """
 from typing import Literal
 from pydantic import BaseModel
-from pharia_skill import ChatParams, Csi, CsiError, Message, skill
+from pharia_skill import Csi, CsiError, Message, skill
 
 class Ticket(BaseModel):
     text: str
@@ -43,14 +49,53 @@ def route(csi: Csi, ticket: Ticket) -> Routed:
 TICKET = {"text": "The package has not come yet."}
 
 
-@pytest.fixture
-def add(host):
-    """Saves a draft, with a head if it is given a threshold."""
-    names = set()
+MIXED = """
+from typing import Literal
+from pydantic import BaseModel, Field
+from pharia_skill import Csi, Message, Quote, YesNo, skill
 
-    def embed(texts):
+class Ticket(BaseModel):
+    text: str
+
+class Proven(BaseModel):
+    team: Literal["billing", "shipping", "password_reset"]
+    proof: Quote = Field(max_length=12)
+
+class Found(BaseModel):
+    value: Proven
+    place: list[int]
+    sure: bool | None
+    confidence: dict[str, float]
+    yes: dict[str, float]
+
+@skill
+def mixed(csi: Csi, ticket: Ticket) -> Found:
+    found = csi.extract_detailed("default", [Message.user(ticket.text)], Proven)
+    answers = csi.decide("default", ticket.text, {"late": YesNo("Late?"), "rude": YesNo("Rude?")})
+    proof = found.value.proof
+    return Found(
+        value=found.value,
+        place=[proof.source, proof.start, proof.end],
+        sure=found.sure,
+        confidence=found.confidence,
+        yes={name: answer.probability for name, answer in answers.items()},
+    )
+"""
+
+
+@pytest.fixture
+def embed(host):
+    def vectors(texts):
         reply = host.http.post("/v1/embeddings", json={"model": "embedding", "input": texts})
         return np.array([row["embedding"] for row in reply.json()["data"]], np.float32)
+
+    return vectors
+
+
+@pytest.fixture
+def add(host, embed):
+    """Saves a draft, with a head if it is given a threshold."""
+    names = set()
 
     def save(name, source=SKILL, threshold=None):
         if name not in names:
@@ -113,6 +158,38 @@ def test_a_called_skill_has_its_own_tuning_and_never_its_callers(host, add):
         None,
         False,
     ]
+
+
+def test_a_head_examples_and_an_adapter_work_together_on_a_local_model(host, add, embed):
+    folder, module = add("tuned_mixed", MIXED), {}
+    exec(MIXED, module)
+    before = host.run("tuned_mixed", TICKET).json()
+
+    random, layer = torch.Generator().manual_seed(0), "model.layers.29.self_attn.o_proj"
+    factors = {
+        f"base_model.model.{layer}.lora_{name}.weight": torch.randn(shape, generator=random)
+        for name, shape in {"A": (2, 576), "B": (576, 2)}.items()
+    }
+    weights = weights_fingerprint([hub_folder() / "model.safetensors"])
+    learnt = {
+        "model": Base(source="renamed", fingerprint=weights),
+        "adapter": lora.encode(factors, lora.fingerprint(hub_folder()), 0.5),
+    }
+    shown = Examples(
+        [("Lost parcel", {"team": "shipping", "proof": "Lost"})], embed(["Lost parcel"])
+    )
+    proven = with_head(extracting(module["Proven"]), "/team", embed, 0.5, examples=shown, **learnt)
+    questions = deciding(late=YesNo("Late?"), rude=YesNo("Rude?"))
+    only_late = Calibration(fields={"/late": Curve()})
+    write(folder, files_of(proven, TunedCall(questions, calibration=only_late, **learnt)))
+
+    after = host.run("tuned_mixed", TICKET).json()
+    assert (after["value"]["team"], after["sure"]) == ("shipping", True)
+    source, start, end = after["place"]
+    assert (source, TICKET["text"][start:end]) == (0, after["value"]["proof"])
+    assert after["confidence"].keys() == {"/team", "/proof"}
+    assert after["yes"]["late"] != pytest.approx(before["yes"]["late"], abs=1e-3)
+    assert after["yes"]["rude"] == pytest.approx(before["yes"]["rude"], abs=1e-4)
 
 
 def test_a_skill_cannot_catch_its_refusal(host, add):
