@@ -64,6 +64,10 @@ def test_a_requests_text_has_no_instructions_examples_or_objections():
     assert [text_of(request) for request in csi.requests] == ["my invoice"] * 2
 
 
+def test_a_part_of_a_long_document_is_neither_tuned_nor_refused():
+    assert extracting(create_model("Route_part", __base__=Route)) is None
+
+
 def test_a_conversation_counts_whole():
     turns = [Message.user("It broke."), Message.assistant("What did?"), Message.user("The lamp.")]
     assert text_of(extraction(Route, messages=turns)) == "It broke.\n\nWhat did?\n\nThe lamp."

@@ -6,6 +6,7 @@ Both functions block, and raise `NotLoadable` for a tuning that cannot be used.
 from pathlib import Path
 
 from pharia_skill.tuning import BadTuning, embedded, read_folder
+from pharia_skill.wasm import Malformed
 
 from ..calls.skill import NotLoadable
 from .format import Tuning
@@ -30,3 +31,5 @@ def tuning_in_component(component: bytes) -> Tuning | None:
         raise NotLoadable(
             f"The component's tuning cannot be used: {error}. Tune and build the skill again."
         ) from None
+    except Malformed as error:
+        raise NotLoadable(f"The file is no valid component: {error}.") from None

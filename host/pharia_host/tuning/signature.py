@@ -100,6 +100,9 @@ def signature_of(request: Request) -> Signature | None:
     wanted = request.params.response_format
     if not isinstance(wanted, JsonSchema) or not wanted.schema or request.params.tools:
         return None
+    # `extract_document` asks a long document in parts, which are unlike the cases that were learnt.
+    if wanted.name.endswith("_part"):
+        return None
     return Signature(kind="extract", model=request.model, name=wanted.name, asked=wanted.schema)
 
 
