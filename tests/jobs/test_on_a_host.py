@@ -2,6 +2,7 @@ import base64
 import json
 import shutil
 import signal
+import socket
 import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -76,15 +77,18 @@ def _closed_gate(shop):
     shop.gate.set()
 
 
-def start(folder, shop, *flags):
-    return running_host(folder, *flags, config=CONFIG, env={"SHOP_URL": shop.url})
+def start(folder, shop, *flags, **env):
+    return running_host(folder, *flags, config=CONFIG, env={"SHOP_URL": shop.url, **env})
 
 
 @pytest.fixture(scope="module")
 def queueing(tmp_path_factory, shop):
     folder = tmp_path_factory.mktemp("queueing")
     shutil.copytree(SKILLS, folder / "skills")
-    with start(folder, shop) as host:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    with start(folder, shop, METRICS_ADDRESS=address) as host:
+        host.metrics = lambda: httpx2.get(f"http://{address}", trust_env=False).text.splitlines()
         host.http.headers.update(bearer(ANN))
         assert host.http.get("/v1/jobs").json() == {"jobs": [], "next": None}
         assert not list(host.data_dir.glob("jobs*"))
@@ -139,6 +143,8 @@ def test_only_its_owner_sees_or_cancels_a_job(queueing, shop):
     second = queueing.http.get("/v1/jobs", params={"limit": 1, "after": first["next"]}).json()
     listed = [(f"/v1/jobs/{job['id']}", job["status"]) for job in first["jobs"] + second["jobs"]]
     assert listed == [(queued, "queued"), (running, "running")]
+    gauges = {"pharia_jobs_queued 1.0", "pharia_jobs_running 1.0"}
+    eventually(lambda: gauges <= set(queueing.metrics()))
     # Ann holds all places and still cannot keep Bob out.
     assert ended(queueing, submit(queueing, token=BOB), BOB)["status"] == "succeeded"
     for job in (queued, running):
@@ -146,6 +152,7 @@ def test_only_its_owner_sees_or_cancels_a_job(queueing, shop):
     done = submit(queueing)
     assert ended(queueing, done) == queueing.http.delete(done).json()
     assert seen(shop, "POST") == []
+    assert 'pharia_jobs_ended_total{namespace="local",status="cancelled"} 2.0' in queueing.metrics()
 
 
 def test_what_a_plain_call_refuses_is_not_stored(queueing):

@@ -1,6 +1,7 @@
 """The queue's rules, on both databases."""
 
 import time
+from contextlib import closing
 
 import pytest
 
@@ -56,6 +57,25 @@ def test_reading_an_unused_queue_makes_no_file(tmp_path):
     assert queue.page("ann", None, None, None, 10) == []
     assert queue.earlier("ann", Key("a", "b")) is None
     assert list(tmp_path.iterdir()) == []
+
+
+def test_projects_that_share_the_default_folder_keep_their_jobs_apart(tmp_path, monkeypatch):
+    monkeypatch.setenv("PHARIA_DATA_DIR", str(tmp_path))
+
+    def queue_of(project):
+        (tmp_path / project).mkdir(exist_ok=True)
+        monkeypatch.chdir(tmp_path / project)
+        return closing(JobQueue(Settings()))
+
+    with queue_of("shop") as first, queue_of("bank") as other, queue_of("shop") as restarted:
+        add(first)
+        assert (other.survey().queued, restarted.survey().queued) == (0, 1)
+
+
+def test_a_finished_jobs_input_is_gone_from_the_disk(tmp_path):
+    with closing(JobQueue(Settings(data_dir=tmp_path))) as queue:
+        queue.finish(add(queue, input=b"Meier" * 9999, start=True), b"1")
+    assert not any(b"Meier" in file.read_bytes() for file in tmp_path.iterdir())
 
 
 def test_a_cluster_of_machines_needs_postgres(tmp_path):

@@ -31,9 +31,9 @@ class Schema:
         shared = settings.store_url or settings.index_url
         return None if shared else settings.data_dir / f"{self.name}.sqlite"
 
-    def open(self, settings: Settings) -> Database:
-        """Nothing is created before the first transaction."""
-        if file := self.file(settings):
+    def open(self, settings: Settings, file: Path | None) -> Database:
+        """`file` is that of SQLite. Nothing is created before the first transaction."""
+        if file:
             check = partial(self.require_format, where=str(file))
             return SqliteFile(file, self.subject, self.format_table, self.create, check)
         url = str(settings.store_url or settings.index_url)

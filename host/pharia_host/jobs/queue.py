@@ -5,6 +5,7 @@ again only if it has no mark. Both are decided here, one write at a time, so no 
 make a job act twice.
 """
 
+import hashlib
 import json
 import random
 import secrets
@@ -12,6 +13,7 @@ import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 from ..admission import Shares
@@ -124,8 +126,8 @@ class JobQueue:
 
     def __init__(self, settings: Settings, *, one_machine: bool = True) -> None:
         self.limits, self._one_machine = settings.limits, one_machine
-        self._database = SCHEMA.open(settings)
-        self.file = SCHEMA.file(settings)
+        self.file = _file(settings)
+        self._database = SCHEMA.open(settings, self.file)
         self._now = SQLITE_NOW if self.file else POSTGRES_NOW
         # SQLite makes a second writer sleep and try again, which is slow and takes no turns.
         self._writer = threading.Lock()
@@ -317,6 +319,8 @@ class JobQueue:
                 # One writer at a time, as in SQLite. One that freezes is thrown out.
                 db.execute("SET LOCAL idle_in_transaction_session_timeout = '10s'")
                 db.execute("SELECT 1 FROM pharia_jobs_format FOR UPDATE")
+            else:
+                db.execute("PRAGMA secure_delete = ON")  # Or inputs would stay in free pages.
             yield db, self._time(db)
 
     def _time(self, db: Transaction) -> float:
@@ -370,6 +374,14 @@ class JobQueue:
         if not error:
             db.execute("UPDATE pharia_jobs SET output = ? WHERE id = ?", (result, job.id))
         return job
+
+
+def _file(settings: Settings) -> Path | None:
+    """All of an account's projects share the default folder, and must not run each other's jobs."""
+    if (file := SCHEMA.file(settings)) and "data_dir" not in settings.model_fields_set:
+        project = bytes((settings.file or Path("config.toml")).absolute())
+        return file.with_stem(f"{file.stem}-{hashlib.sha256(project).hexdigest()[:12]}")
+    return file
 
 
 def _select(db: Transaction, where: str, *values: object) -> list[Job]:

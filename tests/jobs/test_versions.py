@@ -1,0 +1,71 @@
+"""A job's version, after another has taken its place and the host has started again."""
+
+import asyncio
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from pharia_host.calls.skill import Target
+from pharia_host.errors import HostError, Unavailable
+from pharia_host.tuning.format import Tuning
+from tests.sandbox.guests import Caller
+from tests.support.catalogs import serving
+from tests.support.registries import Contents, Server
+from tests.support.small_skills import answering
+
+pytestmark = pytest.mark.anyio
+
+WORK = Path(__file__).with_name("skills") / "work.py"
+
+
+async def accept(served, name):
+    """Gives a function that asks a later catalog for the version that is served now."""
+    skill = await served.catalog.get("team", name)
+    code = await served.catalog.copy(Target("team", name, skill))
+
+    async def again(later):
+        found = await later.catalog.version(
+            "team", name, skill.digest, lambda: asyncio.sleep(0, code)
+        )
+        assert found.digest == skill.digest
+        return found
+
+    return again
+
+
+async def test_a_published_version_is_pulled_again_by_its_digest(tmp_path):
+    contents = Contents()
+    contents.add("acme/it", "latest", answering(1))
+    with Server(contents) as registry:
+        team = {"skills": [{"name": "it"}], "registry": registry.host, "base-repository": "acme"}
+        async with serving(tmp_path, {"team": team}) as served:
+            again = await accept(served, "it")
+        contents.add("acme/it", "latest", answering(2))
+        async with serving(tmp_path, {"team": team}) as served:
+            assert json.loads(await asyncio.to_thread(Caller().run, await again(served))) == 1
+            assert await served.ask("team/it") == 2
+    async with serving(tmp_path, {"team": team}) as served:
+        with pytest.raises(Unavailable, match="has been replaced, and cannot be loaded"):
+            await again(served)
+
+
+async def test_a_draft_keeps_its_tuning_and_runs_only_where_drafts_may(tmp_path):
+    (tuning := tmp_path / "team" / "work.tuning").mkdir(parents=True)
+    draft = Path(shutil.copy(WORK, tuning.parent))
+    for name, content in Tuning([], frozenset(["a call"])).files().items():
+        (tuning / name).write_bytes(content)
+    team = {"team": {"directory": tuning.parent}}
+    async with serving(tmp_path, team) as served:
+        again = await accept(served, "work")
+        shutil.rmtree(tuning)
+        draft.write_text(f"{WORK.read_text()}\nraise ValueError")
+        assert (await again(served)).tuning.others == {"a call"}
+    (tuning.parent / "work.wasm").write_bytes(answering(1))
+    async with serving(tmp_path, team, drafts=False) as served:
+        with pytest.raises(HostError, match="no longer takes"):
+            await again(served)
+        (tuning.parent / "work.wasm").unlink()
+        with pytest.raises(Unavailable, match="no skill 'work'"):
+            await again(served)
