@@ -25,6 +25,7 @@ ANN, BOB, EVE, ADMIN = (f"the-secret-token-of-{name}" for name in ("ann", "bob",
 EVES_LINE = f'eve = {{ secret = "{EVE}", namespaces = ["local"] }}'
 CONFIG = f"""
 drain-timeout = 2
+audit-log = "audit.jsonl"
 {NO_MODEL}
 [access.tokens]
 admin = {{ secret = "{ADMIN}", admin = true }}
@@ -112,6 +113,11 @@ def ended(host, location, token=ANN):
 
 def seen(shop, method):
     return [each.target.removeprefix("/api") for each in shop.requests if each.method == method]
+
+
+def audited(host, **fields):
+    lines = map(json.loads, (host.folder / "audit.jsonl").read_text().splitlines())
+    return [line for line in lines if fields.items() <= line.items()]
 
 
 def new_key():
@@ -225,6 +231,7 @@ def test_a_key_lets_only_a_call_that_has_not_acted_run_again(queueing, shop):
         assert [reply.status_code for reply in replies] == [status, status]
         assert seen(shop, "GET").count(f"/{runs}") == runs
     assert replies[1].headers["X-Acted"] == "true"
+    assert audited(queueing, event="refusal", status=424) == []
 
 
 def test_files_are_stored_with_their_job_and_count_as_its_input(queueing):
@@ -275,6 +282,7 @@ def test_after_a_drain_jobs_run_their_own_version_or_are_interrupted(tmp_path, s
     shop.gate.set()
     with start(tmp_path, shop, "--processes", 2) as host:
         assert ended(host, acted)["status"] == "interrupted"
+        assert audited(host, job=acted[-32:], outcome="interrupted", caller="ann")
         assert ended(host, reading, BOB)["output"]["version"] == "first"
         assert ended(host, built)["output"] == "first"
         assert ended(host, submit(host))["output"]["version"] == "second"

@@ -10,6 +10,7 @@ import pytest
 from pharia_host.calls.skill import Target
 from pharia_host.errors import HostError, Unavailable
 from pharia_host.tuning.format import Tuning
+from pharia_skill.tuning import Estimate, Scorecard
 from tests.sandbox.guests import Caller
 from tests.support.catalogs import serving
 from tests.support.registries import Contents, Server
@@ -18,6 +19,8 @@ from tests.support.small_skills import answering
 pytestmark = pytest.mark.anyio
 
 WORK = Path(__file__).with_name("skills") / "work.py"
+BROKEN = f"{WORK.read_text()}\nraise ValueError"
+SCORECARD = Scorecard(cases=1, calls=[], after=Estimate(value=1, low=0, high=1, cases=1))
 
 
 async def accept(served, name):
@@ -53,14 +56,14 @@ async def test_a_published_version_is_pulled_again_by_its_digest(tmp_path):
 
 async def test_a_draft_keeps_its_tuning_and_runs_only_where_drafts_may(tmp_path):
     (tuning := tmp_path / "team" / "work.tuning").mkdir(parents=True)
-    draft = Path(shutil.copy(WORK, tuning.parent))
-    for name, content in Tuning([], frozenset(["a call"])).files().items():
+    shutil.copy(WORK, tuning.parent)
+    for name, content in Tuning([], frozenset(["a call"]), SCORECARD).files().items():
         (tuning / name).write_bytes(content)
     team = {"team": {"directory": tuning.parent}}
     async with serving(tmp_path, team) as served:
         again = await accept(served, "work")
         shutil.rmtree(tuning)
-        draft.write_text(f"{WORK.read_text()}\nraise ValueError")
+        (tuning.parent / "work.py").write_text(BROKEN)
         assert (await again(served)).tuning.others == {"a call"}
     (tuning.parent / "work.wasm").write_bytes(answering(1))
     async with serving(tmp_path, team, drafts=False) as served:

@@ -75,6 +75,7 @@ class _SkillRequest:
         async def answer() -> Response:
             job, replayed = await self._job(body, key, awaited)
             self.request.state.skill_digest = job.digest
+            self.call.acts.audited = True  # A job has its own lines, also if it fails.
             if awaited:
                 job = await self.host.jobs.finished(job)
                 self.call.acts.begun = bool(job.acted)

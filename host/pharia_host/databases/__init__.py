@@ -1,4 +1,4 @@
-"""Connections, transactions and backups on SQLite and PostgreSQL, for the index and the store."""
+"""Connections, transactions and backups on SQLite and PostgreSQL."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager

@@ -1,5 +1,6 @@
 """Tables that are the same in SQLite and in PostgreSQL, with the version of their format."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,11 +32,19 @@ class Schema:
         shared = settings.store_url or settings.index_url
         return None if shared else settings.data_dir / f"{self.name}.sqlite"
 
-    def open(self, settings: Settings, file: Path | None) -> Database:
-        """`file` is that of SQLite. Nothing is created before the first transaction."""
+    def open(
+        self,
+        settings: Settings,
+        file: Path | None,
+        on_postgres: Callable[[Transaction], None] = lambda db: None,
+    ) -> Database:
+        """Nothing is created before the first transaction.
+
+        `file` is that of SQLite, and `on_postgres` runs on each first contact with PostgreSQL.
+        """
         if file:
-            check = partial(self.require_format, where=str(file))
-            return SqliteFile(file, self.subject, self.format_table, self.create, check)
+            readable = partial(self.require_format, where=str(file))
+            return SqliteFile(file, self.subject, self.format_table, self.create, readable)
         url = str(settings.store_url or settings.index_url)
         setting = "store-url" if settings.store_url else "index-url"
         try:
@@ -45,7 +54,11 @@ class Schema:
                 f"{setting} needs the package {error.name}. "
                 "Install pharia-local with its `cluster` extra."
             ) from None
-        check = partial(self.require_format, where=f"PostgreSQL ({setting})")
+
+        def check(db: Transaction) -> None:
+            self.require_format(db, f"PostgreSQL ({setting})")
+            on_postgres(db)
+
         return PostgresDatabase(url, setting, self.subject, self.format_table, self.create, check)
 
     def create(self, db: Transaction) -> None:

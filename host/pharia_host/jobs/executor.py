@@ -226,17 +226,7 @@ class Executor:
                     prepared = prepared or await self._prepare(job, call, stack)
             except HostError as error:
                 log.warning("The job %s is not run: %s", job.id, error)
-                who = {
-                    "caller": json.loads(job.owner),
-                    "address": origin["identity"].get("address"),
-                }
-                what = {
-                    "job": job.id,
-                    "skill": f"{job.namespace}/{job.skill}",
-                    "digest": job.digest,
-                }
-                audit = AuditLog(self._settings().audit_log)
-                audit.record("refusal", "refused", None, **who, **what, status=error.status)
+                self._audit("refusal", "refused", job, error.status)
                 raise
             return await self._runner.run(prepared.target, prepared.input, call)
 
@@ -297,3 +287,13 @@ class Executor:
     def _count(self, job: Job | None) -> None:
         if job and job.finished:
             self._metrics.job_ended(job.namespace, job.status)
+            # A host that has died wrote no line for the call.
+            if job.error and (job.status == "interrupted" or job.crashes >= MOST_CRASHES):
+                self._audit("job", job.status, job, job.error.status)
+
+    def _audit(self, event: str, outcome: str, job: Job, status: int) -> None:
+        address = json.loads(job.origin)["identity"].get("address")
+        who = {"caller": json.loads(job.owner), "address": address}
+        what = {"job": job.id, "skill": f"{job.namespace}/{job.skill}", "digest": job.digest}
+        audit = AuditLog(self._settings().audit_log)
+        audit.record(event, outcome, None, **who, **what, status=status)

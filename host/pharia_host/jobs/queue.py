@@ -319,8 +319,6 @@ class JobQueue:
                 # One writer at a time, as in SQLite. One that freezes is thrown out.
                 db.execute("SET LOCAL idle_in_transaction_session_timeout = '10s'")
                 db.execute("SELECT 1 FROM pharia_jobs_format FOR UPDATE")
-            else:
-                db.execute("PRAGMA secure_delete = ON")  # Or inputs would stay in free pages.
             yield db, self._time(db)
 
     def _time(self, db: Transaction) -> float:

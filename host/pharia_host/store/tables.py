@@ -1,6 +1,5 @@
 """The store's tables and statements, which are the same in SQLite and in PostgreSQL."""
 
-import functools
 import sqlite3
 from collections.abc import Iterable
 from contextlib import closing
@@ -11,18 +10,17 @@ from pharia_skill.csi.store import version_of
 
 from ..config.limits import Limits
 from ..config.settings import Settings
-from ..databases import Database, Transaction, first
+from ..databases import Transaction, first
 from ..databases.backups import Backups
+from ..databases.schema import POSTGRES_NOW, SQLITE_NOW, Schema
 from ..databases.sqlite import SqliteFile, new_stamp
-from ..errors import Conflict, NotFound, TooLarge, Unavailable
+from ..errors import NotFound, TooLarge
 from . import approvals
 
-FORMAT = 1
 ENTRY_OVERHEAD = 64
 """The bytes that an entry counts beside its key and value, so that tiny ones fill a quota too."""
 
 _TABLES = """
-CREATE TABLE pharia_store_format (version INTEGER NOT NULL);
 CREATE TABLE pharia_store_usage (namespace TEXT PRIMARY KEY, size BIGINT NOT NULL);
 CREATE TABLE pharia_store (
     namespace TEXT NOT NULL,
@@ -34,15 +32,13 @@ CREATE TABLE pharia_store (
 );
 CREATE INDEX pharia_store_by_expiry ON pharia_store (namespace, expires)
 """
-# The database's own clock in seconds since 1970, since those of replicas may differ.
-_SQLITE_NOW = "((julianday('now') - 2440587.5) * 86400)"
-_POSTGRES_NOW = "extract(epoch FROM clock_timestamp())::float8"
+_SCHEMA = Schema("store", "The store", 1, _TABLES)
 _ENTRY = "FROM pharia_store WHERE namespace = ? AND key = ?"
 _EXPIRED = "FROM pharia_store WHERE namespace = ? AND expires <= ?"
 _ENTRIES_AT_ONCE = 50
 # No key is longer, so every key with a prefix lies between that and the prefix followed by this.
 _LAST = "\U0010ffff" * 256
-_BACKUPS = Backups("the store", "pharia_store_format", "pharia-host store backup")
+_BACKUPS = Backups("the store", _SCHEMA.format_table, "pharia-host store backup")
 
 
 class StoreTables:
@@ -50,16 +46,10 @@ class StoreTables:
 
     def __init__(self, settings: Settings) -> None:
         self._limits: Limits = settings.limits
-        self._database: Database
-        if url := settings.store_url or settings.index_url:
-            self._database = _postgres(url, "store-url" if settings.store_url else "index-url")
-            # Its own order follows a language, in which keys with one prefix are not adjacent.
-            self._now, self._key = _POSTGRES_NOW, 'key COLLATE "C"'
-        else:
-            file = settings.data_dir / "store.sqlite"
-            check = functools.partial(_require_format, where=str(file))
-            self._database = SqliteFile(file, "The store", "pharia_store_format", _create, check)
-            self._now, self._key = _SQLITE_NOW, "key"
+        file = _SCHEMA.file(settings)
+        self._database = _SCHEMA.open(settings, file, _index_by_code_point)
+        # PostgreSQL's own order follows a language, in which keys with one prefix are not adjacent.
+        self._now, self._key = (SQLITE_NOW, "key") if file else (POSTGRES_NOW, 'key COLLATE "C"')
 
     def close(self) -> None:
         self._database.close()
@@ -143,7 +133,7 @@ class StoreTables:
             copy,
             self._database.transaction() as db,
         ):
-            _create(copy)
+            _SCHEMA.create(copy)
             new_stamp(copy)
             if not first(db.execute("SELECT 1 FROM pharia_store_usage LIMIT 1")):
                 raise NotFound(
@@ -154,9 +144,9 @@ class StoreTables:
     def restore(self, file: Path) -> int:
         """The backup takes the place of all but the approvals, in one transaction."""
         with _BACKUPS.reading(file) as backup:
-            _require_format(backup, str(file))
+            _SCHEMA.require_format(backup, str(file))
             with self._database.transaction(write=True) as db:
-                if self._now == _POSTGRES_NOW:
+                if self._now == POSTGRES_NOW:
                     db.execute("LOCK TABLE pharia_store_usage IN EXCLUSIVE MODE")
                 # An approval that became pending again would let its call run twice.
                 sql = "DELETE FROM pharia_store WHERE substr(key, 1, ?) <> ?"
@@ -202,36 +192,7 @@ def _count(db: Transaction, namespace: str, change: int) -> None:
         db.execute(sql, (change, namespace))
 
 
-def _postgres(url: str, setting: str) -> Database:
-    try:
-        from ..databases.postgres import PostgresDatabase
-    except ImportError as error:
-        raise Unavailable(
-            f"{setting} needs the package {error.name}. "
-            "Install pharia-local with its `cluster` extra."
-        ) from None
-
-    def check(db: Transaction) -> None:
-        _require_format(db, f"PostgreSQL ({setting})")
-        # Only for speed, so releases that do not know it can share the store.
-        if first(db.execute("SELECT to_regclass('pharia_store_by_key')")) == (None,):
-            db.execute(
-                'CREATE INDEX pharia_store_by_key ON pharia_store (namespace, key COLLATE "C")'
-            )
-
-    return PostgresDatabase(url, setting, "The store", "pharia_store_format", _create, check)
-
-
-def _create(db: Transaction) -> None:
-    for statement in _TABLES.split(";"):
-        db.execute(statement)
-    db.execute("INSERT INTO pharia_store_format VALUES (?)", (FORMAT,))
-
-
-def _require_format(db: Transaction, where: str) -> None:
-    (version,) = first(db.execute("SELECT max(version) FROM pharia_store_format"))
-    if version != FORMAT:
-        raise Conflict(
-            f"The store in {where} has format {version}, and this release reads only format "
-            f"{FORMAT}. Use the release that wrote it."
-        )
+def _index_by_code_point(db: Transaction) -> None:
+    """Only for speed, so releases that do not know it can share the store."""
+    if first(db.execute("SELECT to_regclass('pharia_store_by_key')")) == (None,):
+        db.execute('CREATE INDEX pharia_store_by_key ON pharia_store (namespace, key COLLATE "C")')
