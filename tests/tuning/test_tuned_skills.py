@@ -10,8 +10,8 @@ import torch
 from pharia_host.calls.skill import NotLoadable
 from pharia_host.catalog.slot import published_as
 from pharia_host.config.settings import Settings
+from pharia_host.engine.jobs import ModelSpec
 from pharia_host.engine.networks.torch import lora
-from pharia_host.inference.checkpoints import weights_fingerprint
 from pharia_host.sandbox.loader import Sandbox
 from pharia_host.tuning.confidence import Calibration, Curve
 from pharia_host.tuning.examples import Examples
@@ -170,10 +170,10 @@ def test_a_head_examples_and_an_adapter_work_together_on_a_local_model(host, add
         f"base_model.model.{layer}.lora_{name}.weight": torch.randn(shape, generator=random)
         for name, shape in {"A": (2, 576), "B": (576, 2)}.items()
     }
-    weights = weights_fingerprint([hub_folder() / "model.safetensors"])
+    weights = ModelSpec("default", hub_folder()).fingerprint()
     learnt = {
         "model": Base(source="renamed", fingerprint=weights),
-        "adapter": lora.encode(factors, lora.fingerprint(hub_folder()), 0.5),
+        "adapter": lora.encode(factors, weights, 0.5),
     }
     shown = Examples(
         [("Lost parcel", {"team": "shipping", "proof": "Lost"})], embed(["Lost parcel"])
@@ -219,6 +219,9 @@ async def test_a_component_brings_its_tuning(component, tmp_path):
 def test_weights_are_known_by_their_content_and_not_by_their_place(tmp_path):
     weights = np.random.default_rng(0).normal(size=1 << 20).astype(np.float32)
     for name, values in {"one": weights, "copy": weights, "trained": weights * 1.001}.items():
-        (tmp_path / name).write_bytes(values.tobytes())
-    one, copy, trained = (weights_fingerprint([tmp_path / n]) for n in ("one", "copy", "trained"))
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "model.safetensors").write_bytes(values.tobytes())
+    one, copy, trained = (
+        ModelSpec(n, tmp_path / n).fingerprint() for n in ("one", "copy", "trained")
+    )
     assert one == copy != trained
