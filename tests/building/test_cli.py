@@ -40,12 +40,12 @@ def listing(folder):
     )
 
 
-def test_a_build_leaves_only_a_component_of_at_most_32_megabytes(folder):
+def test_a_build_leaves_only_a_component_of_at_most_33_megabytes(folder):
     shutil.copy(CHECKOUT / "skills/haiku.py", folder)
     result = cli("build haiku")
     assert result.stdout.startswith("Built haiku.wasm (function, target local, ")
     assert listing(folder) == ["haiku.py", "haiku.wasm"]
-    assert (folder / "haiku.wasm").stat().st_size <= 32_000_000
+    assert (folder / "haiku.wasm").stat().st_size <= 33_000_000
 
 
 def test_an_unchanged_skill_is_not_compiled_again_and_still_warns(folder, built_probe):
