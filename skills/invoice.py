@@ -2,6 +2,7 @@
 
 from datetime import date
 from decimal import Decimal
+from typing import Annotated
 
 from pydantic import BaseModel, Field
 
@@ -17,12 +18,15 @@ class Input(BaseModel):
     locale: str | None = Field(None, description="How the invoice is written, such as en_GB.")
 
 
+Money = Annotated[Decimal, Field(max_digits=12, decimal_places=2)]
+
+
 class Line(BaseModel):
     position: int | None = None
     description: Quote
     quantity: Decimal | None
     unit_price: Decimal | None
-    amount: Decimal
+    amount: Money
 
     def multiplies(self) -> bool:
         if self.quantity is None or self.unit_price is None:
@@ -34,14 +38,14 @@ class Invoice(BaseModel):
     seller: Quote | None
     issued: date | None = Field(description="The invoice date (Rechnungsdatum)")
     lines: list[Line] = []
-    subtotal: Decimal | None = Field(None, description="The sum before tax (Zwischensumme, netto)")
-    total: Decimal = Field(description="The total due, with tax (Gesamtbetrag, brutto)")
+    subtotal: Money | None = Field(None, description="The sum before tax (Zwischensumme, netto)")
+    total: Money = Field(description="The total due, with tax (Gesamtbetrag, Endbetrag, brutto)")
 
 
 class Scan(BaseModel):
     seller: str = Field(max_length=80)
     issued: date | None
-    total: Decimal = Field(max_digits=12, decimal_places=2)
+    total: Money
 
 
 class Output(Invoice):

@@ -103,9 +103,9 @@ def accuracy(root: Path, which: str, flags: list[str]) -> None:
     for name, contract in contracts.items():
         score_contract(contract, rows[name], scores)
     print(f"{len(invoices)} invoices and {len(contracts)} contracts ({which})")
-    for name, own in scores.items():
+    for name, own in ((name, own) for name, own in scores.items() if own):
         low, high = wilson_interval(sum(own), len(own))
-        share = f"{sum(own) / max(len(own), 1):.0%} ({low:.0%} to {high:.0%})"
+        share = f"{sum(own) / len(own):.0%} ({low:.0%} to {high:.0%})"
         print(f"{name:<34}{sum(own):>4} of {len(own):<5}{share}")
 
 

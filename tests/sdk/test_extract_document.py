@@ -122,6 +122,16 @@ def test_a_list_has_each_line_once_and_at_its_own_place_wherever_the_seams_fall(
     assert confidences == [float(amount) / 1e3 for _, amount in lines]
 
 
+def test_a_model_that_stops_in_the_middle_of_a_table_is_shown_the_rest():
+    class Tired(Reader):
+        def fill(self, *given):
+            return super().fill(*given)[:7]
+
+    pages = ["What\tPrice\n" + "".join(f"Item: Nut\tcosts {n}.50\n" for n in range(300))]
+    found = Tired().extract_document("m", pages, list[Line])
+    assert [int(line.amount) for line in found.value] == list(range(300))
+
+
 def test_a_single_value_is_looked_for_where_it_is_likeliest_and_the_surest_answer_wins():
     csi, pages = Reader(), prose(300)
     pages[40] += "\n\n# Ending\n\nThe period is perhaps a notice of 5 days."

@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from typing import Any, Generic
 
 from pydantic import ValidationError
@@ -163,10 +163,24 @@ class DocumentExtractor(Generic[Output]):
         lists = [field for field in self._fields.all if field.is_list]
         items = defaultdict[Path, list[tuple[_Found, range]]](list)
         questions = [_Question(part, lists) for part in self._document.parts if lists]
-        for part, findings in self._read(questions):
-            for path, found in findings.items():
-                items[path] += [(item, part) for item in found]
+        for whole in self._read(questions):
+            for part, findings in self._read_on(*whole, lists):
+                for path, found in findings.items():
+                    items[path] += [(item, part) for item in found]
         return {path: list(_without_doubles(own)) for path, own in items.items()}
+
+    def _read_on(
+        self, part: range, findings: _Findings, lists: list[Field]
+    ) -> Iterator[tuple[range, _Findings]]:
+        """A small model may stop in the middle of a table, and is then shown the rest of it."""
+        lines = [item.anchor.line for item in chain(*findings.values()) if item.anchor]
+        last = max((line for line in lines if line in part), default=None)
+        if last is not None and (stop := self._document.next_row(last, part.stop)):
+            yield range(part.start, stop), findings
+            for rest in self._read_one(_Question(range(stop, part.stop), lists), None):
+                yield from self._read_on(*rest, lists)
+        else:
+            yield part, findings
 
     def _searched(self) -> _Findings:
         """Reads ever less likely passages for each single value, until none is left that could
@@ -178,11 +192,15 @@ class DocumentExtractor(Generic[Output]):
             for path, own in odds.items()
         }
         best: dict[Path, tuple[float, float, _Found]] = {}  # Each score, odds and answer.
-        questions = [
-            _Question(passage, [field], is_pointed=True)
-            for field in fields
-            for passage in islice(unread[field.path], _FIRST_PASSAGES)
-        ]
+        # A quote is found best when it is asked for alone, and a sum when it is told from others.
+        questions, together = [], defaultdict[range, list[Field]](list)
+        for field in fields:
+            for passage in islice(unread[field.path], _FIRST_PASSAGES):
+                if field.place.takes("quote"):
+                    questions.append(_Question(passage, [field], is_pointed=True))
+                else:
+                    together[passage].append(field)
+        questions += starmap(_Question, together.items())
         while questions:
             for question in questions:
                 for field in question.fields:

@@ -66,10 +66,10 @@ class PagedText:
 
     @cached_property
     def passages(self) -> list[range]:
-        """Smaller than parts. A heading begins one, unless the last is still very short."""
+        """Smaller than parts. One begins with each section, unless the last is very short."""
         starts = [0]
         for line in range(1, len(self.lines)):
-            begins = self._is_heading(line) and not self._is_heading(line - 1)
+            begins = self._begins_section(line) and not self._is_heading(line - 1)
             if begins and self.size(range(starts[-1], line)) > _PASSAGE // 10:
                 starts.append(line)
         sections = map(range, starts, [*starts[1:], len(self.lines)])
@@ -91,6 +91,17 @@ class PagedText:
                 line = line._replace(start=spans.pop().start)
             spans.append(line)
         return spans
+
+    def next_row(self, line: int, stop: int) -> int | None:
+        """The next line before `stop` that is a table's row like this one, with numbers in the same
+        cells. A page's foot and the table's head may stand between."""
+
+        def shape(line: int) -> list[bool]:
+            cells = self.text(self.lines[line]).split("\t")
+            return [bool(re.fullmatch(r"\W*\d[\d\W]*", cell)) for cell in cells]
+
+        own = shape(line)
+        return next((n for n in range(line + 1, stop) if own[1:] and shape(n) == own), None)
 
     def relevance(self, query: str) -> list[float]:
         """For each passage, from 0 to 1, by BM25. A word counts more in a heading."""
@@ -153,14 +164,19 @@ class PagedText:
             lines = lines[count:]
 
     def _margin(self, seam: int, outwards: range) -> list[int]:
-        """No record crosses from one row of a table to the next, or into a heading."""
-        is_clean = seam == len(self.lines) or self._is_in_table(seam) or self._is_heading(seam)
+        """No record crosses from one row of a table to the next, or into another section."""
+        is_clean = seam == len(self.lines) or self._is_in_table(seam) or self._begins_section(seam)
         lines: list[int] = []
         for line in () if is_clean else outwards:
             if self.size(lines) >= _MARGIN:
                 break
             lines.append(line)
         return lines
+
+    def _begins_section(self, line: int) -> bool:
+        """Whether it is a heading, or follows a table."""
+        follows = line > 1 and self._is_in_table(line - 1) and self._break_before(line) == 2
+        return follows or self._is_heading(line)
 
     def _is_heading(self, line: int) -> bool:
         return bool(re.fullmatch(_HEADING, self.text(self.lines[line])))
