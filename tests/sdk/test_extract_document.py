@@ -227,6 +227,19 @@ def test_a_runaway_reply_for_a_single_value_counts_only_if_its_passage_is_the_li
         csi.extract_document("m", pages, Terms)
 
 
+def test_a_failure_on_a_less_likely_passage_does_not_cost_the_answer():
+    class Erring(Reader):
+        def reply(self, request):
+            if "records" in request.messages[-1].content:
+                raise CsiError("The model gave nonsense.")
+            return super().reply(request)
+
+    pages = ["# Notice\n\nThe period is a notice of 30 days. " + "Yes. " * 9, "# Rest", *prose(9)]
+    assert Erring().extract_document("m", pages, Terms).value.notice == "30 days"
+    with pytest.raises(CsiError, match="nonsense"):
+        Erring().extract_document("m", pages[1:], Terms)
+
+
 def test_a_failure_that_is_not_about_length_comes_through_after_a_few_tries():
     csi = ScriptedCsi(*[CsiError("No such model.")] * 6)
     with pytest.raises(CsiError, match="No such model"):

@@ -94,10 +94,6 @@ class _TooMuch(Exception):
     """The model could not read the document at once."""
 
 
-class _Unfinished(CsiError):
-    """A reply ran out of tokens."""
-
-
 class DocumentExtractor(Generic[Output]):
     def __init__(
         self,
@@ -117,7 +113,7 @@ class DocumentExtractor(Generic[Output]):
         self._instructions = " ".join(filter(None, [instructions, _NOWHERE]))
         self._query = instructions or ""
         self._usage = TokenUsage(0, 0)
-        self._unfinished: list[tuple[_Question, CsiError]] = []
+        self._failed: list[tuple[_Question, CsiError]] = []
         params = dataclasses.replace(params or ChatParams(), confidence=True)
         if params.on_limit:
             raise ValueError("extract_document takes no on_limit: it reads a long list in parts.")
@@ -205,7 +201,10 @@ class DocumentExtractor(Generic[Output]):
             for question in questions:
                 for field in question.fields:
                     del unread[field.path][question.part]
-            for passage, findings in self._read(questions):
+            read = list(self._read(questions))
+            if not read and questions[1:]:
+                raise self._failed[-1][1]
+            for passage, findings in read:
                 for path, found in ((p, one) for p, own in findings.items() for one in own):
                     score = found.confidence.get("", 1.0) * odds[path][passage.start]
                     if score > best.get(path, (_LEAST_SCORE,))[0]:
@@ -219,10 +218,11 @@ class DocumentExtractor(Generic[Output]):
                 _Question(passage, [field for field in fields if passage in unread[field.path]])
                 for passage in dict.fromkeys(likeliest)
             ]
-        for asked, error in self._unfinished:
+        # A failure counts unless a passage that is as likely has given the answer.
+        for asked, error in self._failed:
             for path in (field.path for field in asked.fields):
                 if path not in best or best[path][1] < odds[path][asked.part.start]:
-                    raise CsiError(str(error))
+                    raise error
         return {path: [found] for path, (_, _, found) in best.items()}
 
     def _odds(self, field: Field) -> list[float]:
@@ -252,16 +252,19 @@ class DocumentExtractor(Generic[Output]):
         """A part that is too much for the context, or for one reply, is read in halves."""
         part, middle = asked.part, len(asked.part) // 2
         try:
-            findings = self._values(asked, reply or self._send([self._request(asked)])[0])
+            reply = reply or self._send([self._request(asked)])[0]
+            findings = self._values(asked, reply)
         except CsiError as error:
-            # A small model may run on over a passage that does not say. Another may yet answer.
-            if isinstance(error, _Unfinished) and not asked.fields[0].is_list:
-                self._unfinished.append((asked, error))
-                return
-            if not middle or self._document.size(part) <= _SMALLEST:
+            is_list = asked.fields[0].is_list
+            is_runaway = reply and reply.finish_reason != FinishReason.STOP and not is_list
+            if middle and self._document.size(part) > _SMALLEST and not is_runaway:
+                for half in (part[:middle], part[middle:]):
+                    yield from self._read_one(dataclasses.replace(asked, part=half), None)
+            elif is_list:
                 raise
-            for half in (part[:middle], part[middle:]):
-                yield from self._read_one(dataclasses.replace(asked, part=half), None)
+            else:
+                # A small model may write nonsense for a passage that does not say.
+                self._failed.append((asked, error))
         else:
             yield part, findings
 
@@ -294,7 +297,7 @@ class DocumentExtractor(Generic[Output]):
     def _answer(self, reply: ChatResponse) -> Any:
         name = self._output.name
         if reply.finish_reason != FinishReason.STOP:
-            raise _Unfinished(
+            raise CsiError(
                 f"The {name} was not finished after {reply.usage.completion} tokens "
                 f"({reply.finish_reason}), even for a few lines. Raise max_tokens in `params` or "
                 "limits.default-max-tokens, or bound its strings."
