@@ -55,7 +55,7 @@ def pdf(blocks: Sequence[Block], style: int) -> FPDF:
             columns = list(zip(*block.rows, strict=True))
             with file.table(
                 borders_layout=("ALL", "HORIZONTAL_LINES", "NONE")[style % 3 if block.ruled else 2],
-                col_widths=[4 + max(map(len, column)) for column in columns],
+                col_widths=[6 + max(map(file.get_string_width, column)) for column in columns],
                 text_align=["R" if c[-1][-1:] in "0123456789€" else "L" for c in columns],
                 first_row_as_headings=block.ruled,
                 line_height=7,
