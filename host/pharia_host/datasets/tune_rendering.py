@@ -33,7 +33,10 @@ def as_html(report: TuneReport) -> str:
 
 # The wording that the text and the page share. The template calls it as `tell`.
 
-TRIED = "The methods that were tried. One that fell behind was stopped early."
+TRIED = (
+    "The methods that were tried. One that fell behind was stopped early.\n"
+    "The best of them is partly lucky, so the figure above may be lower."
+)
 CURVE = "Accuracy against the share answered, the most confident first"
 
 
