@@ -66,13 +66,20 @@ class Scorecard(BaseModel, frozen=True):
     holds_cases: bool = False
     """Whether the tuning holds the text of cases."""
 
+    @property
+    def score(self) -> str:
+        return f"{self.after} {'in agreement with a teacher' if self.against_teacher else 'right'}"
+
     def lines(self) -> list[str]:
         more = f" and {self.model_labelled:,} model-labelled ones" * bool(self.model_labelled)
         lines = [f"From {self.cases:,} cases{more}" + ", whose text it holds" * self.holds_cases]
         lines += [f"{call.name}: {call.method}" for call in self.calls]
+        measure = "Agrees with the teacher" if self.against_teacher else "Right"
+        if self.against_teacher:
+            lines.append("It was scored against a teacher model, which may itself be wrong")
         figures = {
-            "Right before": self.before,
-            "Right after": self.after,
+            f"{measure} before": self.before,
+            f"{measure} after": self.after,
             f"Sure, for a target of {self.target or 0:.1%}": self.sure,
             "Right when sure": self.right_when_sure,
         }

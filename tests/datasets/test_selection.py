@@ -9,6 +9,7 @@ import pytest
 from pharia_host.datasets.labelling import LabelledRequest
 from pharia_host.datasets.methods import Prediction
 from pharia_host.datasets.selection import Split, learn
+from pharia_host.datasets.tune_rendering import basis
 from pharia_host.tuning.confidence import Calibration, Curve
 from pharia_host.tuning.format import TunedCall
 from pharia_host.tuning.signature import signature_of
@@ -65,6 +66,21 @@ async def test_the_figure_is_not_raised_by_choosing_the_luckiest_of_equal_method
         figures.append((await learn(learner, split, methods, None))[1].accuracy.value)
     # The best of five would score 0.63.
     assert fmean(figures) == pytest.approx(0.5, abs=0.04)
+
+
+async def test_the_report_says_when_its_figure_mixes_two_methods():
+    split = Split.of(cases(20), None)
+
+    class Halved(Guesser):
+        async def predict(self, tuned, case):
+            is_good = (case in split.judges[::2]) == (tuned.adapter == b"head")
+            return Prediction({"/a": is_good}, {"/a": 0.7})
+
+    _, report = await learn(Halved({"none": {"/a": 0}}), split, ["head"], None)
+    assert (report.accuracy.value, report.tried["head"].value) == (0, 0.5)
+    assert f"`{report.rival}` on the other" in basis(report, None)[1]
+    clear = Guesser({"none": {"/a": 0}, "head": {"/a": 1}})
+    assert (await learn(clear, split, ["head"], None))[1].rival is None
 
 
 async def test_a_slow_method_is_dropped_once_it_is_clearly_behind():

@@ -207,7 +207,9 @@ def test_a_teacher_alone_teaches_but_proves_nothing():
         (cases(4), "--teacher nobody", "Model 'nobody' is not served"),
         (cases(10), "--methods adapter", "remote"),
         (cases(4), "--methods haed", "takes some of head,examples,adapter"),
-        (cases(4), "--url localhost", "from its source"),
+        (cases(4), "--url localhost", "No such option"),
+        (cases(4), "--retry-failed", "No such option"),
+        (cases(4), "--accept-changes", "No such option"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

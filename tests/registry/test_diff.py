@@ -110,6 +110,16 @@ def test_a_better_version_passes_and_one_without_schemas_does_not(cli):
     assert (result.exit_code, "does not state its schemas" in result.stderr) == (1, True)
 
 
+def test_agreement_with_a_teacher_does_not_pass_for_a_score(cli):
+    save("real", score=0.7)
+    save("taught", score=0.85, against_teacher=True)
+    shown = cli("inspect taught").stdout
+    assert ("Agrees with the teacher after: 85.0%" in shown, "Right" in shown) == (True, False)
+    for line, status in (("diff real taught", 1), ("diff taught real", 0)):
+        result = cli(line)
+        assert (result.exit_code, "are not compared" in result.stdout) == (status, True)
+
+
 def test_a_scorecard_is_shown_and_the_text_of_cases_is_warned_of(cli, registry):
     save("it", score=0.8, holds_cases=True)
     assert "holds the text of cases" in cli(f"publish it -R {registry.host}").stderr

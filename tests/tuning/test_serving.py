@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Literal
 
 import pytest
@@ -12,11 +13,13 @@ from pharia_host.calls.call import Call
 from pharia_host.config.settings import Settings
 from pharia_host.csi.host import BlockingCsi, HostCsi
 from pharia_host.testing.embedded import EmbeddedHost
+from pharia_host.tuning import refusal
 from pharia_host.tuning.confidence import Calibration, Curve
 from pharia_host.tuning.examples import Examples, decision_with, room_in
 from pharia_host.tuning.format import Base, TunedCall, Tuning
 from pharia_host.tuning.refusal import TuningRefused
 from pharia_skill.csi import ChatParams, Choice, DecisionRequest, Message, Quote, YesNo, YesNoAnswer
+from pharia_skill.csi.extraction import PART
 from pharia_skill.csi.inference import Assessment
 from pharia_skill.testing import RecordingCsi, ReplayCsi, ScriptedCsi
 from tests.support.model_servers import Plain, model_server, says
@@ -136,6 +139,22 @@ def test_after_a_validators_objection_a_head_gives_its_next_best_answer(tuned):
     assert (found.value.team, found.sure) == ("shipping", False)
 
 
+def test_a_second_attempt_is_never_sure_since_no_threshold_was_tested_on_one(tuned, model):
+    class Summed(Route):
+        summary: Literal["Wrong."] | int
+
+        @field_validator("summary")
+        @classmethod
+        def in_words(cls, summary):
+            assert summary != 1
+            return summary
+
+    model.script(*(says(json.dumps({"team": "billing", "summary": s})) for s in (1, "Wrong.")))
+    csi = tuned(with_head(extracting(Summed), model=BIG))
+    second, first = (csi.extract_detailed("default", CLEAR, Summed) for _ in range(2))
+    assert (second.sure, second.unsure, first.sure) == (False, ["/team"], True)
+
+
 def test_the_model_writes_the_other_fields_around_a_heads_pick(tuned, model):
     class Summed(Route):
         summary: str
@@ -245,6 +264,27 @@ def test_a_changed_call_is_refused_and_any_other_runs_as_it_is(tuned, model):
     assert csi.extract("default", CLEAR, other).team == "shipping"
     seen = tuned(with_head(extracting(Route)), others=[extracting(wider).key])
     assert seen.extract("default", CLEAR, wider).team == "shipping"
+
+
+def test_a_lone_question_that_is_reworded_is_refused(tuned):
+    csi = tuned(TunedCall(deciding(question=YesNo("Is it spam?")), BIG))
+    with pytest.raises(TuningRefused, match="changed its questions"):
+        csi.decide("default", "text", YesNo("Is this junk mail?"))
+
+
+def test_what_runs_untuned_in_a_tuned_calls_place_is_warned_of_once(tuned, monkeypatch):
+    warned = []
+    monkeypatch.setattr(refusal.log, "warning", lambda text, *values: warned.append(text % values))
+    csi, part = tuned(with_head(extracting(Route))), extraction(Route)
+    whole = part.params.response_format
+    part.params = ChatParams(response_format=replace(whole, name=whole.name + PART))
+    other = create_model("Other", team=(str, ...), note=(str, ""))
+    for _ in range(2):
+        assert csi.extract_detailed("default", CLEAR, other).sure is None
+        assert csi.chat_concurrent([part])[0].sure is None
+    unseen, in_parts = warned
+    assert "extract('default', Other) runs untuned" in unseen
+    assert "in parts, untuned" in in_parts
 
 
 @pytest.mark.parametrize(

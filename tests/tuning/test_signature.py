@@ -64,8 +64,9 @@ def test_a_requests_text_has_no_instructions_examples_or_objections():
     assert [text_of(request) for request in csi.requests] == ["my invoice"] * 2
 
 
-def test_a_part_of_a_long_document_is_neither_tuned_nor_refused():
-    assert extracting(create_model("Route_part", __base__=Route)) is None
+@pytest.mark.parametrize("name", ["Spare_part", "Spare-part"])
+def test_no_class_is_taken_for_a_part_of_a_long_document(name):
+    assert extracting(create_model(name, __base__=Route)).name == "Spare_part"
 
 
 def test_a_conversation_counts_whole():

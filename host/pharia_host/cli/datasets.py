@@ -75,6 +75,29 @@ def _run_options(command: Command) -> Command:
     for option in (
         click.option("--restart", is_flag=True, help="Discard an earlier run, and start over."),
         click.option(
+            "--allow-files",
+            multiple=True,
+            type=click.Path(exists=True, path_type=Path),
+            metavar="DIR",
+            help="Let the data name files below this folder, besides its own. Repeatable.",
+        ),
+        click.option("--encoding", metavar="NAME", help="For text that is not Unicode."),
+        click.option(
+            "--concurrency",
+            type=click.IntRange(1, 4096),
+            metavar="N",
+            help="Calls at once. By default enough to fill the engine's batch.",
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+def _calling_options(command: Command) -> Command:
+    """For `batch` and `eval`, which keep the result of each call."""
+    command = _run_options(command)
+    for option in (
+        click.option(
             "--retry-failed",
             is_flag=True,
             help="Also run the rows again that failed before, even those that may have acted.",
@@ -85,21 +108,7 @@ def _run_options(command: Command) -> Command:
             help="Go on with an earlier run although the skill, or what it uses, has changed.",
         ),
         click.option(
-            "--allow-files",
-            multiple=True,
-            type=click.Path(exists=True, path_type=Path),
-            metavar="DIR",
-            help="Let the data name files below this folder, besides its own. Repeatable.",
-        ),
-        click.option("--encoding", metavar="NAME", help="For text that is not Unicode."),
-        click.option(
             "--url", metavar="HOST", help="Call this running host. SKILL is then [NAMESPACE/]NAME."
-        ),
-        click.option(
-            "--concurrency",
-            type=click.IntRange(1, 4096),
-            metavar="N",
-            help="Calls at once. By default enough to fill the engine's batch.",
         ),
     ):
         command = option(command)
@@ -118,7 +127,7 @@ def _run_options(command: Command) -> Command:
     help="The results, as a .jsonl, .csv or .xlsx file.",
 )
 @click.option("--field", metavar="NAME", help="The input's field that takes a folder's files.")
-@_run_options
+@_calling_options
 def batch(skill: str, inputs: Path, output: Path, field: str | None, **flags: Any) -> None:
     """Run SKILL (a .wasm, a .py or a package) over INPUTS: JSON Lines, CSV or a folder of files.
 
@@ -197,7 +206,7 @@ def _check_score(right: int, cases: int, least: Decimal | None) -> None:
 @_scoring_options
 @click.option("--baseline", type=_FILE, metavar="R.json", help="An earlier report to compare with.")
 @click.option("--confidence", metavar="FIELD", help="The output's confidence in its whole answer.")
-@_run_options
+@_calling_options
 def eval_(skill: str, cases: Path, fail_under: Decimal | None, **flags: Any) -> None:
     """Run SKILL over labelled CASES, and score each field that a case expects.
 
@@ -248,9 +257,9 @@ def tune(
     from ..datasets.tune import Tune, methods_named, tuning_folder
     from ..datasets.tune_rendering import as_text
 
-    if flags["url"] or skill.suffix == ".wasm":
+    if skill.suffix == ".wasm":
         raise click.UsageError(
-            "A skill is tuned from its source, with no --url. Then build it, to carry the tuning."
+            "A skill is tuned from its source. Then build it, to carry the tuning."
         )
     evaluation = _evaluation(flags)
     job = Tune(evaluation, tuning_folder(skill), methods_named(methods), teacher)
@@ -265,11 +274,11 @@ def _run(
     skill: str,
     data: Path,
     outputs: Sequence[Path],
-    url: str | None,
+    url: str | None = None,
     tuning: bool = False,
     **flags: Any,
 ) -> Result:
-    """Opens the skill and does `work` on its batch. `flags` are those of `_run_options`."""
+    """Opens the skill and does `work` on its batch. `flags` are those of `_calling_options`."""
     import asyncio
 
     from ..datasets.batch import Batch
@@ -279,7 +288,7 @@ def _run(
 
     _check_flags(skill, data, outputs, url, flags)
     configure_logging("error", "text")
-    own = {name: flags.pop(name) for name in _BATCH_FLAGS}
+    own = {name: flags.pop(name) for name in _BATCH_FLAGS if name in flags}
     settings = read_settings(**flags)
 
     def say(text: str) -> None:
@@ -298,7 +307,7 @@ def _run(
         return asyncio.run(main())
     except KeyboardInterrupt:
         # With either flag, the next run would repeat the calls that have just acted.
-        once = ["--restart"] * own["restart"] + ["--retry-failed"] * own["retry_failed"]
+        once = ["--restart"] * own["restart"] + ["--retry-failed"] * own.get("retry_failed", 0)
         without = f", without {' and '.join(once)}," if once else ""
         say(f"\nStopped. Run the same command again{without} to go on.")
         raise click.exceptions.Exit(130) from None

@@ -131,6 +131,8 @@ class CallReport(BaseModel):
 
     name: str
     method: str
+    rival: str | None = None
+    """Another method that won on one half of the cases, and so has a share in the figures."""
     cases: int
     model_labelled: int
     against_teacher: bool

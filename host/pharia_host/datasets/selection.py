@@ -159,6 +159,7 @@ async def learn(
     return replace(tuned, calibration=calibration), CallReport(
         name=str(learner.signature),
         method=tuned.method,
+        rival=next((one.method for one in finalists if one is not best), None),
         cases=len(split.all) - taught,
         model_labelled=taught,
         against_teacher=split.judges[0].by_teacher,

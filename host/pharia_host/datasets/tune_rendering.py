@@ -50,6 +50,12 @@ def basis(call: CallReport, report: TuneReport) -> list[str]:
     lines = [
         f"It had {count(call.cases, 'labelled case')}. Each figure is on cases that were new to it."
     ]
+    if call.rival:
+        lines.append(
+            f"It was close: `{call.method}` won on one half of the compared cases, and "
+            f"`{call.rival}` on the other. Each winner is scored on the half that did not pick it, "
+            f"so the figure mixes both. `{call.method}` alone is in the table of methods."
+        )
     if call.model_labelled:
         use = (
             "All figures are against those, and do not show how often it is right."

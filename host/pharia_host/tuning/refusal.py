@@ -3,6 +3,7 @@
 What it has learnt would not hold, and nor would its scorecard.
 """
 
+import logging
 from pathlib import Path
 
 from ..calls.call import Call, Interrupted
@@ -11,7 +12,9 @@ from ..errors import Forbidden, InvalidRequest, NotFound
 from ..inference.embedding import same_embedder
 from ..inference.service import Inference
 from .format import Base, TunedCall, Tuning
-from .signature import Request, signature_of
+from .signature import Request, signature_of, whole_of
+
+log = logging.getLogger(__name__)
 
 EMBEDDER = "embedding"
 
@@ -88,7 +91,12 @@ def _other_model(tuned: TunedCall, alias: str, then: Base, now: Base) -> TuningR
 def tuned_call(call: Call, request: Request) -> TunedCall | None:
     """What the running skill has learnt for a request. `None` for one that it makes untuned."""
     tuning = call.tuning
-    if not isinstance(tuning, Tuning) or not (signature := signature_of(request)):
+    if not isinstance(tuning, Tuning):
+        return None
+    if not (signature := signature_of(request)):
+        for each in tuning.calls:
+            if each.signature.name == whole_of(request):
+                _warn_once(call, each, "parts", "It reads a long document in parts, untuned.")
         return None
     if tuned := tuning.by_key.get(signature.key):
         call.tuned_calls.add(signature.key)
@@ -96,8 +104,17 @@ def tuned_call(call: Call, request: Request) -> TunedCall | None:
     if signature.key in tuning.others:
         return None
     alike = [tuned.signature for tuned in tuning.calls if tuned.signature.resembles(signature)]
+    if not alike and signature.lone_type and not tuning.others:
+        # Nothing marks a lone question that is reworded, but this skill had no untuned call.
+        alike = [t.signature for t in tuning.calls if t.signature.lone_type == signature.lone_type]
     # After a tuned call, one like it is a further call, such as a second opinion.
-    if not alike or any(learnt.key in call.tuned_calls for learnt in alike):
+    if any(learnt.key in call.tuned_calls for learnt in alike):
+        return None
+    if not alike:
+        unseen = f"{signature!s:.200} runs untuned, since `tune` did not see it."
+        for each in tuning.calls:
+            if each.signature.key not in call.tuned_calls:
+                _warn_once(call, each, "unseen", f"{unseen} If it is that call, tune again.")
         return None
     if learnt := next((each for each in alike if each.asked == signature.asked), None):
         change = f"now asks '{signature.model:.100}' in its place"
@@ -108,3 +125,9 @@ def tuned_call(call: Call, request: Request) -> TunedCall | None:
         f"The skill is refused: it was tuned for {learnt}, and {change}. "
         "Tune it again, or delete its tuning."
     )
+
+
+def _warn_once(call: Call, tuned: TunedCall, topic: str, text: str) -> None:
+    if topic not in tuned.memo:
+        tuned.memo[topic] = True
+        log.warning("%s is tuned for %s. %s", call.skill or "The skill", tuned.signature, text)

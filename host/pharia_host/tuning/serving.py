@@ -184,6 +184,10 @@ async def _extract(
             elif request.params.confidence:
                 raw = event.confidence | {at: spreads[at][pick] for at, pick in picks.items()}
                 found = tuned.calibration.judge(raw)
+                if found.sure is not None and rejections(request):
+                    # The thresholds were tested on first attempts alone.
+                    judged = [at for at in raw if tuned.calibration.curve(at)]
+                    found = replace(found, sure=False, unsure=sorted({*judged, *found.unsure}))
                 yield Assessment(
                     found.confidence, event.closed, sure=found.sure, unsure=found.unsure
                 )

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from pharia_skill.csi import ChatRequest, DecisionRequest, JsonSchema, Message, Role
-from pharia_skill.csi.extraction import REJECTED
+from pharia_skill.csi.extraction import PART, REJECTED
 from pharia_skill.csi.subschemas import SchemaPlace, list_at, table_at
 from pharia_skill.csi.wire.decisions import as_text, encode_request
 
@@ -74,6 +74,12 @@ class Signature(BaseModel, frozen=True):
         }
         return {at: options for at, options in found.items() if options}
 
+    @property
+    def lone_type(self) -> str | None:
+        """The type of a question that is asked alone, and so has no name."""
+        is_lone = self.kind == "decide" and self.asked.keys() == {_UNNAMED}
+        return self.asked[_UNNAMED]["type"] if is_lone else None
+
     def resembles(self, other: "Signature") -> bool:
         """Whether `other` looks like this call after an edit, rather than like another call."""
         if self.kind != other.kind:
@@ -100,10 +106,17 @@ def signature_of(request: Request) -> Signature | None:
     wanted = request.params.response_format
     if not isinstance(wanted, JsonSchema) or not wanted.schema or request.params.tools:
         return None
-    # `extract_document` asks a long document in parts, which are unlike the cases that were learnt.
-    if wanted.name.endswith("_part"):
+    if whole_of(request):
         return None
     return Signature(kind="extract", model=request.model, name=wanted.name, asked=wanted.schema)
+
+
+def whole_of(request: Request) -> str | None:
+    """The schema's name, if this asks a part of a long document, which is unlike any case."""
+    wanted = request.params.response_format if isinstance(request, ChatRequest) else None
+    if isinstance(wanted, JsonSchema) and wanted.name.endswith(PART):
+        return wanted.name.removesuffix(PART)
+    return None
 
 
 def text_of(request: Request) -> str:

@@ -323,7 +323,9 @@ def diff(old: str, new: str, **flags: Any) -> None:
     """
     before, after = (_look_up(skill, flags).facts for skill in (old, new))
     for label, facts in (("old", before), ("new", after)):
-        _show_table({label: [f"{facts.scorecard.after} right"] if facts.scorecard else []})
+        _show_table({label: [facts.scorecard.score] if facts.scorecard else []})
+    if len({f.scorecard.against_teacher for f in (before, after) if f.scorecard}) > 1:
+        click.echo("The scores are not compared, since one is only agreement with a teacher.")
     for sentence in (found := breaks(before, after)):
         click.echo(sentence)
     for name, facts in ((old, before), (new, after)):

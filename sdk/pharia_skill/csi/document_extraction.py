@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from pydantic.dataclasses import dataclass
 
 from .errors import CsiError, describe
-from .extraction import Examples, Extraction, Extractor, Output, OutputType, Value
+from .extraction import PART, Examples, Extraction, Extractor, Output, OutputType, Value
 from .fields import Field, Fields, Path, leaves, pointer, value_at
 from .inference.types import (
     ChatParams,
@@ -281,7 +281,7 @@ class DocumentExtractor(Generic[Output]):
             others = [sample for sample in document.spellings if sample not in text]
             sources = ["\n".join(others), *sources] if others else sources
         # Under its own name, so that what was tuned for whole documents is not applied to it.
-        params = self._asking(fields, self._params, f"{self._output.format.name}_part")
+        params = self._asking(fields, self._params, self._output.format.name + PART)
         params = dataclasses.replace(params, sources=sources)
         return ChatRequest(self._model, [*messages, Message.user(text + task)], params)
 

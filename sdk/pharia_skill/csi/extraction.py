@@ -36,6 +36,8 @@ Examples = Sequence[tuple[str, Any]]
 OnLimit = Literal["close"] | None
 REJECTED = "That answer was rejected: "
 """Begins the message that asks for another attempt."""
+PART = "-part"
+"""Ends the schema's name where a long document is asked in parts. No class gives such a name."""
 _UNSETTLED = re.compile(r"(\d[.eE+-]*|\\|\\u\w{0,4})\Z")
 
 

@@ -65,7 +65,9 @@ def _score_breaks(old: Scorecard | None, new: Scorecard | None) -> Iterator[str]
     if new is None:
         yield f"The tuning, which scored {old.after}, is gone."
         return
-    if new.after.value < old.after.value:
+    if new.against_teacher and not old.against_teacher:
+        yield f"The score was {old.score}, and is now only {new.score}."
+    elif new.against_teacher == old.against_teacher and new.after.value < old.after.value:
         yield f"The score fell from {old.after} to {new.after}."
     if old.target and (new.target or 0) < old.target:
         now = f"{new.target:.1%}" if new.target else "none"
