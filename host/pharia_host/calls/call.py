@@ -96,6 +96,8 @@ class Acts:
     begun: bool = False
     approved: bool = False
     """Whether it has used up an approval. It then runs to its end even if its caller leaves."""
+    askers: list[str | None] = field(default_factory=list)
+    """The other callers whose approvals it has taken up, and whose conversation it goes on with."""
     audited: bool = False
     """Whether the audit log has a line about it."""
 

@@ -57,8 +57,10 @@ async def answer(ask: Ask, audit: AuditLog, call: Call, request: StoreRequest) -
     if request.action == "begin" and key != request.key and not _RANDOM_ID.fullmatch(id):
         # The ledger takes the id for that of another call, and asks for a new one.
         return StoreResult({"call": None}, _SYNTHETIC)
-    if stored.get("asked_by", call.token) != call.token and _refusal(stored, call):
+    askers = _askers(stored)
+    if call.token not in askers and _refusal(stored, call):
         return StoreResult({"call": None, **_demands(stored)}, _SYNTHETIC)
+    call.acts.askers += [name for name in askers if name not in (call.token, *call.acts.askers)]
     request = replace(request, key=key)
     if request.action in ("set", "commit"):
         return await _write(ask, audit, call, request, id, stored)
@@ -68,6 +70,9 @@ async def answer(ask: Ask, audit: AuditLog, call: Call, request: StoreRequest) -
         await ask(StoreRequest("abort", request.key, version=result.version))
         await asyncio.sleep(_POLL)
         result = await ask(request)
+    if call.token in askers and (entry := _entry(result)):
+        # A ledger knows of one asker only.
+        return replace(result, value=entry | {"asked_by": call.token})
     return result
 
 
@@ -100,7 +105,9 @@ async def _write(
         # The ledger overwrites this when it has the call's result.
         entry |= {"started": time.time()}
     if "approver" in entry and not stored:
-        entry |= (asker := {"asked_by": call.token})
+        asker = {"asked_by": call.token}
+        # A model that is told no may try again in the approver's call, for whoever asked first.
+        entry |= asker | {"also_asked_by": [*call.acts.askers]}
         await ask(StoreRequest("set", _ASKERS + id, asker, request.ttl))
     call.acts.approved |= approves
     result = await ask(replace(request, value=entry))
@@ -119,11 +126,17 @@ async def _write(
 def _refusal(entry: Entry, call: Call) -> str | None:
     demands = entry.get("approver", {})
     approver = Approver(demands.get("group"), demands.get("second_person", False))
-    return approver.refusal(entry.get("asked_by"), call.token, call.user)
+    refusals = (approver.refusal(name, call.token, call.user) for name in _askers(entry) or [None])
+    return next(filter(None, refusals), None)
+
+
+def _askers(entry: Entry) -> list[str | None]:
+    """They are recorded only where the approval demands someone."""
+    return [entry["asked_by"], *entry.get("also_asked_by", ())] if "asked_by" in entry else []
 
 
 def _demands(entry: Entry) -> Entry:
-    return {key: entry[key] for key in ("approver", "asked_by") if key in entry}
+    return {key: entry[key] for key in ("approver", "asked_by", "also_asked_by") if key in entry}
 
 
 def _tool(entry: Entry) -> str | None:
