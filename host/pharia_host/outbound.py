@@ -207,7 +207,8 @@ OPERATIONS: list[HostOperation[Outbound]] = [
         needs_no_grant,
         result_size=lambda response: len(response.content),
         acts=lambda request: request.method not in _WITHOUT_EFFECT,
-        audited=lambda request: {"service": request.service, "method": request.method},
+        # A URL that is given in place of a service's name may hold a secret.
+        audited=lambda r: {"service": None if "/" in r.service else r.service, "method": r.method},
         audited_result=lambda response: {
             "outcome": "ok" if response.status_code < 400 else "failed",
             "status": response.status_code,

@@ -139,11 +139,13 @@ def test_a_write_to_the_index_has_its_lines(acting, provider):
 def test_nothing_acts_while_the_log_cannot_be_written(acting, provider, shop):
     shop.requests.clear()
     count, root = {"do": "count", "text": "unlogged"}, provider.as_user("root", "operators")
+    write = {"namespace": "local", "requests": [{"action": "set", "key": "direct", "value": 1}]}
     with unwritable(acting):
         for response in (
             acting.run("doer", {"do": "post", "text": "/refunds"}),
             acting.run("doer", {"do": "catch", "text": "doer", "inner": count}),
             acting.http.delete("/v1/collections/local/notes", headers=root),
+            acting.http.post("/csi/v1/store", json=write, headers=root),
         ):
             assert (response.status_code, "x-acted" in response.headers) == (503, False)
             assert "audit log cannot be written" in response.text

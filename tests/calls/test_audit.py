@@ -8,6 +8,9 @@ from click.testing import CliRunner
 from pharia_host.calls.audit import AuditLog
 from pharia_host.cli import main
 from pharia_host.config.layers import ConfigError
+from pharia_host.config.settings import Settings
+from pharia_skill import CsiError
+from tests.store.test_store import replica
 
 WRITER = """
 import resource, signal, sys
@@ -53,6 +56,14 @@ def test_lines_stay_whole_among_processes_and_when_the_disk_is_full(tmp_path):
 def test_a_host_does_not_start_without_its_log(tmp_path):
     with pytest.raises(ConfigError, match=r"`audit-log` .* No such file"):
         AuditLog(tmp_path / "missing/audit").check()
+
+
+def test_a_url_in_place_of_a_service_stays_out_of_the_log(tmp_path):
+    settings = Settings(data_dir=tmp_path, audit_log=tmp_path / "audit")
+    with replica(settings) as csi, pytest.raises(CsiError, match="has no HTTP service"):
+        csi.http("https://hooks.invalid/secret").post("/")
+    assert [line["event"] for line in lines(settings.audit_log)] == ["http"] * 2
+    assert "secret" not in settings.audit_log.read_text()
 
 
 def test_a_command_that_writes_to_the_index_needs_its_line(tmp_path):

@@ -58,6 +58,7 @@ async def check(provider):
         ({"groups": ["sales", "support"]}, {"desk"}),
         ({"groups": "support"}, {"desk"}),
         ({"groups": "no-support"}, set()),
+        ({"groups": {"support": False}}, set()),
         ({"hd": "example.org", "email_verified": True, "groups": ["support"]}, {"desk", "wiki"}),
         ({"hd": "example.org", "email_verified": False}, set()),
         ({"hd": "example.org"}, set()),

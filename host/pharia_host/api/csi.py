@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from pharia_skill.csi import CsiError
 from pharia_skill.csi.wire import OPERATIONS, STREAMS, Json, WireError, decode
 
-from ..calls.call import WouldAct
+from ..calls.call import ActRefused
 from ..csi.operations import HOST_OPERATIONS
 from ..errors import Forbidden, HostError, NotFound, Overloaded, PromptTooLong, TooLarge
 from ..workers.pool import OverBudget
@@ -29,7 +29,7 @@ router = APIRouter(tags=["csi"])
 Version = Literal["v1", "v2"]
 
 # Any other failure of the CSI has the status 500, as in PhariaEngine.
-_OWN_STATUS = (Forbidden, Overloaded, OverBudget, PromptTooLong, TooLarge, WouldAct)
+_OWN_STATUS = (ActRefused, Forbidden, Overloaded, OverBudget, PromptTooLong, TooLarge)
 
 
 @router.post("/csi/{version}/{function}", openapi_extra=json_body())

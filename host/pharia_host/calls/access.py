@@ -225,7 +225,7 @@ def _claim(claims: Any, name: str) -> Any:
 
 
 def _values(claim: Any) -> list[Any]:
-    return list(claim) if isinstance(claim, (list, dict)) else [claim]
+    return claim if isinstance(claim, list) else [claim]
 
 
 def _access_of(
