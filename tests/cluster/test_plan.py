@@ -3,14 +3,17 @@ from dataclasses import replace
 
 import httpx2
 import pytest
+from fastapi import FastAPI
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 
 from pharia_host.api.middleware import LoopbackOnly
 from pharia_host.app import Core, create_app
 from pharia_host.cluster.plan import plan
+from pharia_host.config.layers import load_settings
 from pharia_host.config.settings import Settings
 from pharia_host.errors import HostError
+from pharia_host.jobs.queue import JobQueue
 from tests.support.hosts import NO_MODEL
 
 HEAD, CPU, GPUS = {"memory": 1}, {"CPU": 8}, {"CPU": 32, "GPU": 4}
@@ -52,3 +55,17 @@ def test_on_several_machines_an_index_and_a_store_in_files_are_refused_and_the_r
             app.state.host.services.store.answer("a", None)
         assert http.get("/v1/skills").status_code == 200
     assert not list(tmp_path.glob("*.sqlite"))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+def test_a_replica_has_the_job_queue_of_its_own_project(tmp_path, monkeypatch):
+    from pharia_host.cluster import deployment
+
+    (file := tmp_path / "shop.toml").write_text(NO_MODEL)
+    monkeypatch.delenv("PHARIA_DATA_DIR", raising=False)
+    settings, served = load_settings(file, {"metrics-address": ""}), []
+    monkeypatch.setattr(deployment, "_confine_replica_port", lambda: None)
+    monkeypatch.setattr(deployment, "create_app", lambda own, _: served.append(own) or FastAPI())
+    application = deployment.deployment(settings, plan(settings, [], None))
+    deployment.Replica(*application._bound_deployment.init_args)
+    assert JobQueue(served[0]).file == JobQueue(settings).file != JobQueue(Settings()).file

@@ -7,7 +7,7 @@ import pytest
 
 from pharia_host.calls.held import InputWithFiles
 from pharia_host.config.settings import Settings
-from pharia_host.errors import Conflict, HostError, NotFound, Overloaded, TooLarge
+from pharia_host.errors import Conflict, HostError, NotFound, Overloaded, TooLarge, Unavailable
 from pharia_host.jobs.job import Failure, Job, Key
 from pharia_host.jobs.queue import MOST_CRASHES, JobQueue, KeyReused, NoCode, Survey
 from tests.support.postgres import running_postgres
@@ -76,6 +76,13 @@ def test_a_finished_jobs_input_is_gone_from_the_disk(tmp_path):
     with closing(JobQueue(Settings(data_dir=tmp_path))) as queue:
         queue.finish(add(queue, input=b"Meier" * 9999, start=True), b"1")
     assert not any(b"Meier" in file.read_bytes() for file in tmp_path.iterdir())
+
+
+def test_a_folder_that_cannot_be_looked_into_is_named(tmp_path):
+    queue = JobQueue(Settings(data_dir=tmp_path / ("long" * 99)))
+    for use in (queue.survey, lambda: queue.get("ann", "1"), lambda: add(queue)):
+        with pytest.raises(Unavailable, match="choose another --data-dir"):
+            use()
 
 
 def test_a_cluster_of_machines_needs_postgres(tmp_path):

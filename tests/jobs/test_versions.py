@@ -3,16 +3,21 @@
 import asyncio
 import json
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
+from starlette.testclient import TestClient
 
+from pharia_host.app import create_app
 from pharia_host.calls.skill import Target
+from pharia_host.config.settings import Settings
 from pharia_host.errors import HostError, Unavailable
 from pharia_host.tuning.format import Tuning
 from pharia_skill.tuning import Estimate, Scorecard
 from tests.sandbox.guests import Caller
-from tests.support.catalogs import serving
+from tests.support.catalogs import save, serving
+from tests.support.hosts import NO_MODEL
 from tests.support.registries import Contents, Server
 from tests.support.small_skills import answering
 
@@ -72,3 +77,22 @@ async def test_a_draft_keeps_its_tuning_and_runs_only_where_drafts_may(tmp_path)
         (tuning.parent / "work.wasm").unlink()
         with pytest.raises(Unavailable, match="no skill 'work'"):
             await again(served)
+
+
+def test_a_key_works_with_a_last_good_version_whose_file_is_gone(tmp_path):
+    (file := tmp_path / "it.wasm").write_bytes(answering(1))
+    given = {"data-dir": tmp_path / "data", "namespaces": {"team": {"directory": tmp_path}}}
+    more = {"drafts": False, "metrics-address": None}
+    settings = Settings.model_validate(tomllib.loads(NO_MODEL) | given | more)
+    with TestClient(create_app(settings), "http://localhost") as http:
+
+        def run(**headers):
+            return http.post("/v1/skills/team/it/run", json={}, headers=headers)
+
+        assert run().json() == 1
+        save(file, "no component")
+        first, again = (run(**{"Idempotency-Key": "a"}) for _ in range(2))
+        assert (first.text, again.text, again.headers["Idempotent-Replayed"]) == ("1", "1", "true")
+        # A job that waits needs a copy, so it is not accepted.
+        refused = run(Prefer="respond-async")
+        assert (refused.status_code, "could not keep" in refused.text) == (503, True)

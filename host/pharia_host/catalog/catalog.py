@@ -160,9 +160,10 @@ class Catalog:
         try:
             if its.registry and isinstance(found, ListedNamespace) and not draft:
                 return await self._load(namespace, name, await found.published(name, digest))
-            allowed = its.directory and self._settings.serves_drafts if draft else True
-            if not (allowed and (code := await copy())):
-                raise NotLoadable("The namespace no longer takes skills from where it came from.")
+            if draft and not (its.directory and self._settings.serves_drafts):
+                raise NotLoadable("The namespace no longer takes drafts.")
+            if not (code := await copy()):
+                raise NotLoadable("The job queue has no copy of it.")
             if draft:
                 return await copies.load_draft(code, name, self.drafts)
             with TemporaryDirectory() as folder:

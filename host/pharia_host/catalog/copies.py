@@ -33,7 +33,7 @@ def of_component(path: Path, digest: str) -> bytes:
     if f"sha256:{hashlib.sha256(content).hexdigest()}" != digest:
         raise Unavailable(
             f"{path.name} is no longer the version that is served, so a job could not keep that "
-            "version. Try again once the new one has loaded."
+            "version. Try again once the new one has loaded. The host's log says if it cannot."
         )
     return content
 

@@ -58,7 +58,7 @@ def deployment(settings: Settings, planned: ReplicaPlan) -> serve.Application:
     if len(nodes()) > 1 and settings.index_url is None:
         log.warning("Without `index-url`, a cluster of several machines has no document index.")
         if settings.store_url is None:
-            log.warning("Without `store-url`, it has no store and no approvals either.")
+            log.warning("Without `store-url`, it has no store, no approvals and no jobs either.")
     # What was left unset, such as folders and memory, is worked out on the replica's machine.
     given = merge(settings.model_dump(exclude_unset=True), {"engine": {"threads": planned.threads}})
     if settings.engine.device.startswith("cuda"):
@@ -73,15 +73,16 @@ def deployment(settings: Settings, planned: ReplicaPlan) -> serve.Application:
         max_constructor_retry_count=2,
         logging_config={"enable_access_log": False},
     )
-    bound: serve.Application = configured(serve.ingress()(Replica)).bind(given)
+    bound: serve.Application = configured(serve.ingress()(Replica)).bind(given, settings.file)
     return bound
 
 
 class Replica:
     """A whole host: its own sandbox, catalog and engine."""
 
-    def __init__(self, given: dict[str, Any]) -> None:
+    def __init__(self, given: dict[str, Any], file: Path | None) -> None:
         settings = Settings.model_validate(given)
+        settings._file = file  # It tells this project's job queue from those of others.
         configure_logging(settings.log_level, settings.log_format)
         settings = settings.model_copy(
             update={"metrics_address": _metrics_address(settings), "processes": 1}

@@ -135,15 +135,20 @@ class JobQueue:
     @property
     def exists(self) -> bool:
         """Ask this before reading, so that a host without jobs makes no file."""
-        return self.file is None or (self._one_machine and self.file.exists())
+        try:
+            return self.file is None or (self._one_machine and self.file.exists())
+        except OSError:
+            return True  # Opening it will say what is wrong with its folder.
 
     def close(self) -> None:
         self._database.close()
 
-    def add(self, job: Job, input: bytes, code: bytes | None, *, start: bool) -> Job:
+    def add(
+        self, job: Job, input: bytes, code: bytes | None, *, start: bool, needs_code: bool = True
+    ) -> Job:
         """Gives the stored job, or the earlier one with its key. With `start`, it is running.
 
-        Without `code`, the queue must have that of the job's version already."""
+        Without `code`, the queue must have that of the job's version if it `needs_code`."""
         parts = {"": bytes(input), **(input.files if isinstance(input, InputWithFiles) else {})}
         size = OVERHEAD + sum(map(len, parts.values()))
         with self._writing() as (db, now):
@@ -153,7 +158,8 @@ class JobQueue:
                         return _repeated(old, job.fingerprint)
                     _delete(db, old)
             self._require_room(db, job.party, size)
-            _keep_code(db, job.digest, code, now)
+            if needs_code:
+                _keep_code(db, job.digest, code, now)
             job = replace(job, created=now, due=now, size=size)
             marks = ", ".join("?" * len(_NAMES))
             db.execute(f"INSERT INTO pharia_jobs VALUES ({marks}, NULL)", _row(job))

@@ -18,7 +18,7 @@ from ..calls.runner import Runner
 from ..calls.skill import Target
 from ..catalog.catalog import Catalog
 from ..config.settings import Settings
-from ..errors import ShuttingDown
+from ..errors import ShuttingDown, Unavailable
 from ..tasks import Shared, Tasks
 from ..telemetry import Metrics, request_id
 from ..workers.pool import Workers
@@ -139,7 +139,8 @@ class Jobs:
         return job
 
     async def _add(self, job: Job, prepared: Prepared, awaited: bool) -> Job:
-        add = partial(self._ask, partial(self._queue.add, start=awaited), job, prepared.input)
+        store = partial(self._queue.add, job, prepared.input, start=awaited)
+        add = partial(self._ask, store)
         try:
             stored = await add(None)
         except NoCode:
@@ -148,12 +149,22 @@ class Jobs:
                 try:
                     stored = await add(None)
                 except NoCode:
-                    stored = await add(await self._catalog.copy(prepared.target))
+                    code = await self._copy(prepared.target, awaited)
+                    stored = await self._ask(partial(store, code, needs_code=code is not None))
         if awaited and stored.id == job.id:
             self.executor.run(stored, prepared)
         elif stored.status == "queued":
             self.executor.wake()
         return stored
+
+    async def _copy(self, target: Target, awaited: bool) -> bytes | None:
+        """A job that starts at once can do without, since its version is in memory."""
+        try:
+            return await self._catalog.copy(target)
+        except Unavailable:
+            if awaited:
+                return None
+            raise
 
     def _record(self, outcome: str, job: Job, call: Call) -> None:
         skill = f"{job.namespace}/{job.skill}"
