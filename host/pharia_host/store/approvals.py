@@ -110,6 +110,9 @@ async def _write(
         entry |= asker | {"also_asked_by": [*call.acts.askers]}
         await ask(StoreRequest("set", _ASKERS + id, asker, request.ttl))
     call.acts.approved |= approves
+    if approves and decides and call.job:
+        # Its queue must refuse a cancel from now on, or that would waste the approval.
+        await call.announce("store", request)
     result = await ask(replace(request, value=entry))
     if result.written and (decides or not stored):
         outcome = "approved" if approves else "declined" if decides else "asked"
