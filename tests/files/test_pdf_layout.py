@@ -155,6 +155,9 @@ def test_a_raised_digit_that_is_drawn_last_finds_its_number():
         ("The Baden-", "Baden office", "The Baden-Baden office"),
         ("Add-on or add-", "on", "Add-on or add-on"),
         ("Ein-", "und Ausgang", "Ein-\nund Ausgang"),
+        ("Your order INV-", "DE-2024 is late", "Your order INV-DE-2024 is late"),
+        ("The part 12AB-", "CD is late", "The part 12AB-CD is late"),
+        ("Write to kim-", "lee@example.org", "Write to kim-lee@example.org"),
         ("Balance 12.00-", "30 days", "Balance 12.00-\n30 days"),
     ],
 )

@@ -178,3 +178,15 @@ def test_too_many_paragraphs_are_refused(monkeypatch):
     monkeypatch.setattr(word, "_MOST_PARAGRAPHS", 3)
     with pytest.raises(Unreadable, match="more than 3 paragraphs"):
         read(paragraph("a") * 4)
+
+
+def test_a_header_between_two_pictures_is_read():
+    document = docx.Document()
+    document.add_paragraph("Body")
+    line = document.sections[0].header.paragraphs[0]
+    for text in (" Acme, VAT DE123 ", ""):
+        Image.new("L", (4, 4)).save(logo := io.BytesIO(), "PNG")
+        line.add_run().add_picture(logo)._inline.docPr.set("descr", "Logo [old]")
+        line.add_run(text)
+    named = "[Picture: Logo (old)]"
+    assert read_pages("a.docx", saved(document)) == [f"{named} Acme, VAT DE123 {named}\n\nBody"]

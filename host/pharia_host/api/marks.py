@@ -1,5 +1,6 @@
 """The pages on which the playground marks a skill's quotes."""
 
+import asyncio
 from collections import defaultdict
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -12,13 +13,13 @@ from pharia_skill.csi.files import to_base64
 from pharia_skill.csi.wire import decode
 
 from ..caller import Caller
-from ..errors import InvalidRequest
+from ..errors import InvalidRequest, Unavailable
 from ..files.images import decode_page
 from ..files.locating import Passage, find_passages
 from ..files.scans import read_with_scans
 from ..files.text import Unreadable
 from ..workers.pool import Workers
-from .state import CallDep, HostDep
+from .state import CsiDep
 from .transport import json_body, read_json, result_response, until_hang_up
 
 router = APIRouter(tags=["playground"])
@@ -33,13 +34,17 @@ class _Asked:
 
 
 @router.post("/v1/marks", openapi_extra=json_body())
-async def marks(request: Request, host: HostDep, call: CallDep) -> Response:
+async def marks(request: Request, csi: CsiDep) -> Response:
     """The pages of `files` that show `quotes`, with their boxes, and pictures of the first 12."""
     asked = await read_json(request, partial(decode, _Asked))
+    workers = csi.services.workers
     try:
-        pages = await until_hang_up(
-            request.receive, _pages(host.services.workers, asked, call.caller)
-        )
+        # Each scanned page has a time limit of its own, and a file may have any number of them.
+        async with asyncio.timeout(workers.limits.timeout):
+            pages = await until_hang_up(request.receive, _pages(workers, asked, csi.call.caller))
+    except TimeoutError:
+        limit = workers.limits.describe("timeout")
+        raise Unavailable(f"Finding the quotes took longer than {limit}.") from None
     except Unreadable as cause:
         raise InvalidRequest(f"A file cannot be read: {cause}.") from None
     return await result_response(pages)

@@ -64,6 +64,8 @@ def graphic_text(package: Package, part: str, graphic: Element) -> str:
         return ""
     described = (own.get("descr", "") for own in graphic.iter("{*}docPr", "{*}cNvPr"))
     description = " ".join(next(described, "").split())
+    # So that `has_text` can tell where it ends.
+    description = description.replace("[", "(").replace("]", ")")
     return f"[Picture: {description}]" if description else "[Picture]"
 
 

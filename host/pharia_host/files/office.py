@@ -19,7 +19,7 @@ MB = 1 << 20
 # As a tree, a part takes up to twenty times its size.
 _LARGEST_TREE = 12 * MB
 _MEDIA = re.compile(r"\w+/(media|embeddings)/.*(?<!\.xml)(?<!\.rels)")
-_PICTURE = re.compile(r"\[Picture(?:: .*)?\]")
+_PICTURE = re.compile(r"\[Picture(?:: [^\[\]\n]*)?\]")
 _PARSING: dict[str, Any] = {"resolve_entities": False, "remove_comments": True, "remove_pis": True}
 
 Element = Any

@@ -92,7 +92,8 @@ class Page:
             first, second = head[2].lower(), rest[0].lower()
             is_compound = (
                 rest[0][0].isupper() != head[2].isupper()
-                or re.search("[-/@]", head[1])
+                or re.search(r"[-/@\d]", head[1])
+                or re.match(r"[\w-]*\d|[\w.-]*@", following.text)
                 or f"{first}-{second}" in self._words
                 or (first in _ALWAYS_HYPHENATED and len(second) > 3)
             )
