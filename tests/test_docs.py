@@ -11,9 +11,9 @@ from pharia_skill.cli import main as pharia_skill
 from pharia_skill.testing import ScriptedCsi
 from skills.invoice import SCANNED
 from tests.files.pdfs import partly_scanned
-from tests.support.hosts import running_host
+from tests.support.hosts import eventually, running_host
 from tests.support.model_servers import model_server
-from tests.support.registries import Contents, Server
+from tests.support.registries import Contents, Server, key_pair
 from tests.support.small_skills import answering
 
 ROOT = Path(__file__).parents[1]
@@ -76,15 +76,18 @@ def test_the_production_settings_serve_the_promoted_version_to_their_token_alone
         place = {"SKILL_REGISTRY": registry.host, "SKILL_REPOSITORY": "team/skills"}
         run = CliRunner(env=place).invoke
         file = tmp_path / "route.wasm"
+        key_pair(tmp_path, "cosign")
         for version in ("v1", "v2"):
             file.write_bytes(answering(version))
-            assert run(pharia_skill, ["publish", str(file), "--tag", version]).exit_code == 0
+            line = f"publish {file} --tag {version} --key {tmp_path}/cosign.key"
+            assert run(pharia_skill, line).exit_code == 0
         assert run(pharia_skill, ["tag", "route:v1", "prod"]).exit_code == 0
         config = (ROOT / "skills/production.toml").read_text()
         remote = f'default = {{ source = "big", url = "{model.url}" }}'
         config = re.sub("default = .*", remote, config)
         env = {
             "PHARIA_BIND": "127.0.0.1",
+            "ACCESS__OIDC__ISSUER": registry.url,
             "NAMESPACES__DESK__REGISTRY": registry.host,
             "ACCESS__TOKENS__HELPDESK__SECRET": secret,
         }
@@ -93,6 +96,10 @@ def test_the_production_settings_serve_the_promoted_version_to_their_token_alone
             assert host.run("desk/route", {}, headers=token).json() == "v1"
             assert host.run("desk/route", {}).status_code == 401
             assert host.http.get("/v1/models", headers=token).status_code == 403
+            once = token | {"Prefer": "respond-async", "Idempotency-Key": "ticket-1042"}
+            [job] = {host.run("desk/route", {}, headers=once).headers["location"] for _ in "ab"}
+            assert eventually(lambda: host.http.get(job, headers=token).json()["output"]) == "v1"
+    assert '"caller": "helpdesk"' in (tmp_path / "audit.jsonl").read_text()
 
 
 def anchors(page):

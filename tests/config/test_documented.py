@@ -5,6 +5,7 @@ from pathlib import Path
 from pharia_host.config.layers import PHARIA_ENGINE_KEYS
 from pharia_host.config.namespaces import NamespaceFile
 from pharia_host.config.settings import Settings
+from tests.support.registries import key_pair
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -24,7 +25,9 @@ def test_every_key_of_pharia_engine_is_explained():
     assert PHARIA_ENGINE_KEYS - keys_on("configuration.md", "moving-from-pharia.md") == set()
 
 
-def test_the_examples_for_deploying_are_valid():
+def test_the_examples_for_deploying_are_valid(tmp_path, monkeypatch):
+    key_pair(tmp_path, "cosign")
+    monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```toml\n(.*?)```", (DOCS / "deploying.md").read_text(), re.DOTALL)
     assert blocks
     for table in map(tomllib.loads, blocks):
