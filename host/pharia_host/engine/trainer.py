@@ -30,7 +30,7 @@ from transformers.masking_utils import eager_mask
 from pharia_skill.disk import atomic_write
 
 from ..errors import HostError, Unavailable
-from .cores import usable_cores
+from .cores import ThreadCount, usable_cores
 from .device import Device, open_device, upload
 from .jobs import Adapter, AdapterRefused, Example, Progress, Training
 from .networks.network import Pretrained
@@ -261,9 +261,15 @@ def main() -> None:
 
     (length,) = LENGTH.unpack(sys.stdin.buffer.read(LENGTH.size))
     job: Training = pickle.loads(sys.stdin.buffer.read(length))
-    torch.set_num_threads(job.settings.threads or min(torch.get_num_threads(), usable_cores()))
+    most = job.settings.threads or min(torch.get_num_threads(), usable_cores())
+    threads = ThreadCount(most, torch.set_num_threads)
+
+    def stepped(progress: Progress) -> None:
+        send(progress)
+        threads.adjust()
+
     try:
-        send(train(job, send))
+        send(train(job, stepped))
     except HostError as error:
         send(error)
     except torch.OutOfMemoryError:
