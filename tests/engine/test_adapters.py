@@ -24,6 +24,7 @@ from pharia_host.engine.jobs import (
     ScoreTokens,
 )
 from pharia_host.engine.networks.torch import lora
+from pharia_host.engine.speculation import StepCosts
 from pharia_host.errors import Overloaded
 from tests.support.catalogs import until
 from tests.support.checkpoints import HYBRIDS, tiny_checkpoint
@@ -120,6 +121,25 @@ def test_no_graph_replays_a_step_that_has_an_adapter(tiny, reference):
 def test_drafts_change_no_reply_under_an_adapter(tiny, reference):
     engine = engine_for(tiny)
     check_together(engine, [Adapted(tiny).on(engine), reference], [generate(tokens(6) * 8, 60)])
+
+
+def test_how_a_field_ended_is_remembered_for_each_adapter_apart(tiny, monkeypatch):
+    monkeypatch.setattr(StepCosts, "observe", lambda *_: None)
+    engine = engine_for(tiny)
+    closers = engine.loop.model("m")._speculator._history.closers
+    job = generate([3], 30, grammar='start: ("<" /[ab]{2}/ ">, next: ")+')
+    engine.run(job)
+    plain = len(closers)
+    engine.run(replace(job, adapter=Adapted(tiny).on(engine).adapter))
+    assert len(closers) == 2 * plain > 0
+
+
+def test_weights_are_told_apart_whatever_their_files_are_called(tmp_path):
+    found = set()
+    for content in (b"one", b"two"):
+        (tmp_path / "shard-1.safetensors").write_bytes(content)
+        found.add(ModelSpec("m", tmp_path).fingerprint())
+    assert len(found) == 2
 
 
 def test_idle_adapters_make_way_and_those_in_use_stay(tiny):

@@ -36,7 +36,9 @@ class ModelSpec:
     def fingerprint(self) -> str:
         """Of blocks from all over the weights, since hashing a large model would take minutes."""
         digest = hashlib.sha256()
-        for path in [self.gguf] if self.gguf else sorted(self.folder.glob("model*.safetensors")):
+        usual = [self.gguf] if self.gguf else sorted(self.folder.glob("model*.safetensors"))
+        # An index may give its shards any names.
+        for path in usual or sorted(self.weights()):
             with path.open("rb") as file:
                 size = path.stat().st_size
                 for offset in range(0, size, size // 256 + 1):

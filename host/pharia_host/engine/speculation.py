@@ -170,6 +170,7 @@ class Proposer:
 
     def __init__(self, task: Generating, vocabulary: Vocabulary, history: DraftHistory) -> None:
         self._task = task
+        self._owner = task.caller.namespace, task.job.adapter
         self._vocabulary = vocabulary
         self._history = history
         self._text = bytearray(vocabulary.text(task.tokens[: task.prompt_length]))
@@ -233,7 +234,7 @@ class Proposer:
         # which may want a longer token that starts with it. Mostly it does not.
         if pending := matcher.pending():
             offers.append(_Offer(pending, ("pending", pending[:2]), 0.7))
-        if closer := self._history.closers.get((self._task.caller.namespace, cursor.field)):
+        if closer := self._history.closers.get((self._owner, cursor.field)):
             due = max(-2, min(cursor.place - closer.place, 1))
             situation = ("close", kind, streak > 0, due, min(cursor.place, 2))
             offers.append(_Offer(closer.token, situation, 0.5 if due >= 0 else 0.1))
@@ -266,7 +267,7 @@ class Proposer:
             forced, cursor = position in task.forced, self._cursor
             if forced and cursor.place:
                 closer = _Closer(task.tokens[position - 1], cursor.place - 1)
-                self._history.closers[task.caller.namespace, cursor.field] = closer
+                self._history.closers[self._owner, cursor.field] = closer
             self._cursor = self._advance(cursor, token, forced=forced)
         self._read = len(task.tokens)
 
