@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from pharia_host.calls.skill import NotLoadable
 from pharia_host.config.layers import ConfigError, load_settings
-from pharia_host.errors import Unavailable
+from pharia_host.config.settings import Settings
+from pharia_host.errors import HostError, Unavailable
 from pharia_skill.registry import signatures
 from tests.support.catalogs import serving, until
 from tests.support.hosts import NO_MODEL, running_host
@@ -33,14 +35,14 @@ def publish(request, cli, registry, contents, tmp_path):
     return run
 
 
+def trusting(registry, *keys):
+    team = {"skills": [{"name": "it"}], "registry": registry.host, "base-repository": "acme"}
+    return {"team": team | ({"trusted-keys": [f"{key}.pub" for key in keys]} if keys else {})}
+
+
 @pytest.fixture
 def serve(registry, tmp_path):
-    def start(*keys):
-        team = {"skills": [{"name": "it"}], "registry": registry.host, "base-repository": "acme"}
-        trusted = {"trusted-keys": [f"{key}.pub" for key in keys]} if keys else {}
-        return serving(tmp_path, {"team": team | trusted}, audit_log=tmp_path / "audit")
-
-    return start
+    return lambda *keys: serving(tmp_path, trusting(registry, *keys), audit_log=tmp_path / "audit")
 
 
 @pytest.mark.anyio
@@ -106,6 +108,67 @@ async def test_what_was_served_before_there_were_keys_is_not_trusted(publish, se
     async with serve("ours") as served:
         with pytest.raises(Unavailable, match=r"namespaces\.team\.trusted-keys"):
             await served.ask("team/it")
+
+
+@pytest.mark.anyio
+async def test_a_stored_copy_keeps_its_signature_after_a_load_has_failed(publish, serve, registry):
+    async def fail(path):
+        raise HostError("There is no memory.")
+
+    await publish(1, "ours")
+    async with serve("ours"):
+        registry.answer = lambda request: None
+    async with serve("ours") as served:
+        await served.catalog.evict("team", "it")
+        served.sandbox.load = fail
+        with pytest.raises(NotLoadable):
+            await served.ask("team/it")
+        del served.sandbox.load
+        await served.catalog._namespaces["team"]._components["it"].slot.skill()
+    async with serve("ours") as served:
+        assert await served.ask("team/it") == 1
+
+
+@pytest.mark.anyio
+async def test_a_jobs_version_that_loads_while_its_key_is_withdrawn_serves_no_later_job(
+    publish, serve, registry
+):
+    await publish(1, "theirs")
+    async with serve("ours", "theirs") as served:
+        version = ("team", "it", (await served.catalog.get("team", "it")).digest, None)
+        await publish(2, "ours")
+        await served.comes_to_answer("team/it", 2)
+        served.sandbox.gate.clear()
+        under_way = asyncio.create_task(served.catalog.version(*version))
+        await until(lambda: served.sandbox.loads == 3)
+        await served.catalog.update(Settings(namespaces=trusting(registry, "ours")))
+        served.sandbox.gate.set()
+        await under_way
+        with pytest.raises(Unavailable, match="signed by none of the keys"):
+            await served.catalog.version(*version)
+
+
+@pytest.mark.anyio
+async def test_a_request_that_outlasts_a_folder_leaves_nothing_to_its_signed_successor(
+    publish, registry, tmp_path
+):
+    await publish(1, "ours")
+    Path("it.wasm").write_bytes(answering(2))  # noqa: ASYNC240
+    async with serving(tmp_path, {"team": {"directory": tmp_path}}) as served:
+        folder = served.catalog._namespaces["team"]
+        await served.catalog.update(Settings(namespaces=trusting(registry, "ours")))
+        assert await served.ask("team/it") == 1
+        await folder.get("it")
+        assert await served.ask("team/it") == 1
+
+
+@pytest.mark.anyio
+async def test_a_tag_stays_if_the_signature_cannot_be_stored(publish, registry, contents):
+    await publish(1, "ours")
+    before = contents.manifests["acme/it", "latest"]
+    registry.answer = lambda r: (403, {}, b"") if b'"subject"' in r.body else contents(r)
+    assert (await publish(2, "ours")).exit_code == 1
+    assert contents.manifests["acme/it", "latest"] == before
 
 
 def test_a_signature_holds_for_one_digest_and_one_kind_of_statement(monkeypatch):

@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from pharia_skill.build import BuildError, collection, discovery
 from ..calls.skill import Skill
 from ..tasks import FaultLog
 from .namespace import SkillType, unknown_skill
-from .slot import DRAFT_SIZE, FileVersion, Loader, Slot, component_file, last_edit
+from .slot import DRAFT_SIZE, FileVersion, Loader, SkillCache, Slot, component_file, last_edit
 
 # File systems keep coarse times, so a file that changed this lately may change again unseen.
 _RECENT_NANOSECONDS = 2_000_000_000
@@ -210,8 +210,10 @@ class DirectoryNamespace:
         ]
 
     async def close(self) -> None:
-        for slot in self._slots.values():
-            slot.clear()
+        # What a request under way still loads must not be served by the namespace's successor.
+        self._loader = replace(self._loader, cache=SkillCache(0))
+        while self._slots:
+            self._slots.popitem()[1].clear()
 
     async def _look(self, name: str, *, requested: bool) -> Slot | None:
         """Bring a skill's slot up to date. Only a request retries a draft that was broken."""

@@ -299,7 +299,8 @@ class RegistrySource:
         if self._keys and not self._proves(record, layer):
             log.warning("The stored copy of %s is not signed by a trusted key.", reference)
             return None
-        return PulledVersion(layer.digest, layer.size, published, reference, self)
+        proof = {key: record[key] for key in ("signed", "signature") if key in record}
+        return PulledVersion(layer.digest, layer.size, published, reference, self, proof)
 
     def forget(self, name: str) -> None:
         self._resolved.pop(name, None)
