@@ -1,11 +1,12 @@
 import json
 import shutil
 from datetime import date
+from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pytest
-from pydantic import BaseModel, Field, create_model
+from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from pharia_skill import tuning, wasm
 from pharia_skill.registry.artifact import METADATA_SECTION
@@ -21,6 +22,14 @@ class Node(BaseModel):
 class NumberedNode(BaseModel):
     name: int
     children: list["NumberedNode"]
+
+
+def bounded(kind=int, **bounds):
+    return Annotated[kind, Field(**bounds)]
+
+
+def by_team(*names):
+    return dict[Enum("Team", {name: name for name in names}), int]
 
 
 def schema(**fields):
@@ -42,6 +51,12 @@ def schema(**fields):
             "/x",
             "an integer that fails maximum 5",
         ),
+        (bounded(gt=0), bounded(ge=0), "/x", "an integer that fails exclusiveMinimum 0"),
+        (bounded(le=4), bounded(lt=9), "/x", "an integer that fails maximum 4"),
+        (Literal[1, 2], bounded(ge=1, le=2), "/x", "an integer other than the listed ones"),
+        (Literal["a"], bounded(str, max_length=1), "/x", "a string other than the listed ones"),
+        (by_team("a", "b"), by_team("a", "b", "c"), "/x", "an object with other keys"),
+        (by_team("a", "b"), dict[str, int], "/x", "an object with other keys"),
         (list[int], list[int | str], "/x/*", "a string"),
         (tuple[int, str], tuple[int, str | bool], "/x/1", "a boolean"),
         (dict[str, int], dict[str, int | None], "/x/*", "null"),
@@ -66,6 +81,18 @@ def test_only_an_input_breaks_by_a_new_required_field():
     old, new = schema(a=int), schema(a=int, b=int)
     assert schema_breaks("input", old, new) == ["The input's /b may no longer be left out."]
     assert schema_breaks("output", old, new) == []
+
+
+def test_an_input_breaks_if_it_takes_fewer_further_fields():
+    closed = create_model("It", __config__=ConfigDict(extra="forbid"), a=(int, ...))
+    old, new = schema(a=int), closed.model_json_schema()
+    assert schema_breaks("input", old, new) == [
+        "The input may no longer be an object with further fields."
+    ]
+    assert schema_breaks("input", new, old) == schema_breaks("input", new, new) == []
+    named = create_model("Named", a=(int, 0))
+    found = schema_breaks("input", schema(x=dict[str, str]), schema(x=named))
+    assert found == ["The input's /x/a may no longer be a string."]
 
 
 def save(name, teams=("a", "b"), score=None, **card):

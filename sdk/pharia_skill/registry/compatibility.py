@@ -5,7 +5,8 @@ before. Where two constraints cannot be compared, as with patterns, any change c
 """
 
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sized
 from typing import Any, Literal
 
 from ..csi.subschemas import Table, list_at, resolve, table_at
@@ -26,11 +27,14 @@ _TYPES = {
     "object": "an object",
 }
 _TYPE_OF = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
-_LOWER = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
-_UPPER = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
+_BOUNDS = (
+    *("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties"),
+    *("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties"),
+)
+_ANY_KEY = {"type": "string"}
 _INCOMPARABLE = (
     *("pattern", "format", "multipleOf", "uniqueItems", "contains"),
-    *("patternProperties", "propertyNames", "allOf", "not", "if", "then", "else"),
+    *("patternProperties", "allOf", "not", "if", "then", "else"),
 )
 
 
@@ -114,9 +118,8 @@ class _Inclusion:
 
     def _between(self, given: Table, taken: Table) -> Iterator[Gap]:
         for key, bound in taken.items():
-            if key in _LOWER or key in _UPPER:
-                own = given.get(key)
-                fits = own is not None and (own >= bound if key in _LOWER else own <= bound)
+            if key in _BOUNDS:
+                fits = _keeps(given, key, bound)
             else:
                 fits = key not in _INCOMPARABLE or given.get(key) == bound
             if not fits:
@@ -145,11 +148,35 @@ class _Inclusion:
                 yield from self._below(name, schema, takes.get(name, others))
             elif self._side == "output":
                 yield f"/{name}", "there, where no further field was allowed"
+        if self.gaps(given.get("propertyNames", _ANY_KEY), taken.get("propertyNames", True)):
+            yield "", "an object with other keys"
         if "additionalProperties" in given:
-            yield from self._below("*", given["additionalProperties"], others)
+            further = given["additionalProperties"]
+            yield from self._below("*", further, others)
+            for name in new if self._side == "input" else ():
+                if name not in old:
+                    yield from self._below(name, further, new[name])
+        elif self._side == "input" and others is False:
+            yield "", "an object with further fields"
 
     def _below(self, step: str, given: object, taken: object) -> Iterator[Gap]:
         return ((f"/{step}{pointer}", value) for pointer, value in self.gaps(given, taken))
+
+
+def _keeps(given: Table, key: str, bound: float) -> bool:
+    """Whether all values of `given` keep to a bound, which it may state in another form."""
+    sign, edge = (1, "Minimum") if "min" in key.lower() else (-1, "Maximum")
+    value = given.get("const")
+    if not key.endswith("imum"):
+        size = given.get(key, 0 if sign > 0 else math.inf)
+        return bool(sign * (len(value) if isinstance(value, Sized) else size) >= sign * bound)
+    reached = value if isinstance(value, int | float) else given.get(edge.lower())
+    if reached is not None and (
+        sign * reached > sign * bound or (reached == bound and key.islower())
+    ):
+        return True
+    excluded = given.get(f"exclusive{edge}")
+    return excluded is not None and sign * excluded >= sign * bound
 
 
 def _item(schema: Table, index: int) -> Any:
