@@ -53,7 +53,7 @@ class Catalog:
         self._store = PulledStore(settings.data_dir / "skills", settings.skill_cache.disk)
         self._namespaces = {name: self._namespace(name) for name in _declared(settings)}
         self._watchers: dict[str, asyncio.Task[None]] = {}
-        self._replaced: TTLCache[tuple[Namespace | None, str], Skill] = TTLCache(8, ttl=300)
+        self._replaced: TTLCache[tuple[object, str], Skill] = TTLCache(8, ttl=300)
         self._restoring: Once[Skill] = Once(self._loader.tasks, keep=False)
 
     async def start(self) -> None:
@@ -117,7 +117,7 @@ class Catalog:
         except HostError:
             pass  # It is the newest version that is broken.
         # Not by the namespace's name, or a load that outlasts a reload would escape its new keys.
-        key = self._namespaces.get(namespace), digest
+        key: tuple[object, str] = self._namespaces.get(namespace), digest
         if (skill := self._replaced.get(key)) is None:
             skill = await self._restoring.get(
                 key, lambda: self._restore(namespace, digest, name, copy)

@@ -299,7 +299,7 @@ class RegistrySource:
         if self._keys and not self._proves(record, layer):
             log.warning("The stored copy of %s is not signed by a trusted key.", reference)
             return None
-        proof = {key: record[key] for key in ("signed", "signature") if key in record}
+        proof: Record = {key: record[key] for key in ("signed", "signature") if key in record}
         return PulledVersion(layer.digest, layer.size, published, reference, self, proof)
 
     def forget(self, name: str) -> None:
