@@ -122,6 +122,30 @@ def test_a_list_has_each_line_once_and_at_its_own_place_wherever_the_seams_fall(
     assert confidences == [float(amount) / 1e3 for _, amount in lines]
 
 
+@pytest.mark.parametrize(
+    ("head", "gap"),
+    [("Service\tPrice", "\t"), ("For our service:\nWhat\tPrice", "\t"), ("Our service", " ")],
+)
+def test_a_line_is_not_mistaken_for_a_title_that_has_its_word(head, gap):
+    rows = [f"Item: Service{gap}costs {n}.25\n" for n in range(101, 301)]
+    pages = [f"{head}\n{''.join(rows[start : start + 50])}" for start in range(0, 200, 50)]
+    found = Reader().extract_document("m", pages, list[Line]).value
+    assert [int(line.amount) for line in found] == list(range(101, 301))
+    for line in found:
+        text = pages[line.name.source][line.name.end :]
+        assert text.startswith(f"{gap}costs {line.amount}")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_rows_that_share_words_and_digits_with_their_neighbours_count_once(seed):
+    seeded, names = random.Random(seed), ["Travel", "Service", "Travel to the Service"]
+    rows = [(seeded.choice(names), seeded.choice(["1.00", "100.00", "20.00"])) for _ in range(150)]
+    page = "Service\tPrice\n" + "".join(f"Item: {name}\tcosts {n}\n" for name, n in rows)
+    found = Reader(context=2_000).extract_document("m", [page], list[Line]).value
+    assert [(line.name, str(line.amount)) for line in found] == rows
+    assert [line.name.start for line in found] == [at.end() for at in re.finditer("Item: ", page)]
+
+
 def test_a_model_that_stops_in_the_middle_of_a_table_is_shown_the_rest():
     class Tired(Reader):
         def fill(self, *given):

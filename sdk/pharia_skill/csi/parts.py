@@ -202,8 +202,12 @@ class Concordance:
     def __init__(self, document: PagedText, lines: Sequence[int]) -> None:
         self._anchors: list[Anchor] = []
         self._positions = defaultdict[str, list[int]](list)
+        self._lines: dict[int, tuple[set[str], int]] = {}
+        """Each line's words, and how many it has unless it is a table's row."""
         for line in lines:
             page, start, end = document.lines[line]
+            text = document.pages[page][start:end]
+            self._lines[line] = _exact_words(text), 0 if "\t" in text else len(text.split())
             for found in _WORD.finditer(document.pages[page], start, end):
                 # The groups of `12.03.2026` are words too.
                 for word in words(found[0]) | words(" ".join(re.findall(r"\d+", found[0]))):
@@ -212,7 +216,8 @@ class Concordance:
 
     def anchors(self, records: Iterable[str], label: str = "") -> Iterator[Anchor | None]:
         """For each record, its longest word where most of its others, and of the `label`, are near.
-        Equal records take equal places in turn."""
+        A line that has the record by itself comes first, since the title above a row or its
+        neighbour may have its words too. Equal records take equal places in turn."""
         taken, last, labels = set[int](), -1, words(label) & self._positions.keys()
         for record in records:
             own = sorted(words(record) & self._positions.keys())
@@ -222,15 +227,28 @@ class Concordance:
             places = self._positions[max(own, key=lambda word: (word.isalpha(), len(word)))]
             reach = _REACH + len(record) // 4
             wanted = [(word, reach) for word in own] * 2 + [(word, _BESIDE) for word in labels]
-            best, first = (-1, False), bisect(places, last)
-            for place in places[first:] + places[:first]:
+            best, first = (0, -1, False), bisect(places, last)
+            in_turn = places[first:] + places[:first]
+            exact = set() if label else _exact_words(record)
+            shared = [0 if place in taken else self._shared(exact, place) for place in in_turn]
+            if most := max(shared):
+                wanted = []
+            for place, count in zip(in_turn, shared, strict=True):
                 near = sum(abs(self._nearest(word, place) - place) <= far for word, far in wanted)
-                if (near, place not in taken) > best:
-                    best, last = (near, place not in taken), place
-                if best == (len(wanted), True):
+                if (count, near, place not in taken) > best:
+                    best, last = (count, near, place not in taken), place
+                if best == (most, len(wanted), True):
                     break
-            taken.update(self._nearest(word, last, taken) for word in own)
+            line, used = self._anchors[last].line, [self._nearest(w, last, taken) for w in own]
+            taken.update(at for at in used if not most or self._anchors[at].line == line)
             yield self._anchors[last]
+
+    def _shared(self, record: set[str], place: int) -> int:
+        """How many of a record's words the line has, if it may be the record's row: it has half of
+        them, with a number, and is no line of prose, which may hold pieces of several records."""
+        line, length = self._lines[self._anchors[place].line]
+        own, least = record & line, max(2, len(record) / 2, length / 2)
+        return len(own) if len(own) >= least and min(own).isdigit() else 0
 
     def _nearest(self, word: str, place: int, taken: Container[int] = ()) -> int:
         positions = self._positions[word]
@@ -243,6 +261,12 @@ def words(text: str) -> set[str]:
     """A number counts by its digits, so that `1.468,20` equals `1468.2`."""
     found = _WORD.findall(text.casefold())
     return {(re.sub(r"\D", "", w).strip("0") or "0") if w[0].isdigit() else w for w in found}
+
+
+def _exact_words(text: str) -> set[str]:
+    """Like `words`, but `100` is not `1`."""
+    found = _WORD.findall(text.casefold())
+    return {re.sub(r"[.,]00?$|(?<=[.,]\d)0$|[.,'\u2019]", "", word) for word in found}
 
 
 def _stems(text: str) -> list[str]:
