@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from pharia_host.cli import main
 from pharia_host.datasets import spreadsheets
+from pharia_host.datasets.callee import CalleeLost, LocalCallee
 from pharia_skill.csi.numerals import loads
 from pharia_skill.csi.subschemas import SchemaPlace
 from pharia_skill.definition import _written_schema
@@ -102,6 +103,8 @@ def test_two_lists_follow_one_another_and_quotes_get_a_row_each(written):
         (int, "1234567890123456789", "1234567890123456789"),
         (float, "0.1234567890123456789012", "0.1234567890123456789012"),
         (float, "2.50", 2.5),
+        (float, "1.234567890123456e-7", 1.234567890123456e-7),
+        (float, "1e-40", 1e-40),
         (bool, "false", False),
         (date, '"2026-04-03"', datetime(2026, 4, 3)),
         (date, '"1850-04-03"', "1850-04-03"),
@@ -177,11 +180,32 @@ def test_a_batch_goes_on_after_a_kill_and_replaces_no_edited_spreadsheet(batch, 
     assert "Ran 1 in" in batch(*arguments).stderr
     assert cells_of(out) == whole
 
+    # As after a kill while all rows are run again.
+    rows.write_text("")
+    assert "Ran 3 in" in batch(*arguments).stderr
+    assert cells_of(out) == whole
+
     out.write_bytes(b"mine")
     assert "it has been edited" in batch(*arguments, "--retry-failed").stderr
     assert out.read_bytes() == b"mine"
     assert "Ran 3 in" in batch(*arguments, "--restart").stderr
     assert cells_of(out) == whole
+
+
+def test_a_restart_keeps_the_old_spreadsheet_until_the_new_one_is_ready(batch, monkeypatch):
+    async def lost(*given):
+        raise CalleeLost("The host is gone.")
+
+    Path("it.wasm").write_bytes(answering("yes"))
+    Path("in/a.txt").write_text("a")
+    (out := Path("out.csv")).write_text("mine")
+    arguments = ("it.wasm", "in", "-o", str(out), "--field", "text")
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalCallee, "call", lost)
+        assert "The host is gone" in batch(*arguments, "--restart").stderr
+    assert out.read_text() == "mine"
+    assert batch(*arguments).exit_code == 0
+    assert cells_of(out)[1][-1] == "yes"
 
 
 SKILL = """

@@ -25,7 +25,6 @@ from .results import (
     Retry,
     changed,
     check_spreadsheet,
-    clear_spreadsheet,
     open_results,
     own_files,
     rows_path,
@@ -62,12 +61,11 @@ class Batch:
         """Writes a result for each row to `output`, and returns whether all have succeeded."""
         rows = await self.read(own_files(output), field=field)
         is_spreadsheet = rows_path(output) != output
-        if is_spreadsheet and not self.restart:
-            check_spreadsheet(output)
+        old = check_spreadsheet(output, self.restart) if is_spreadsheet else None
         async with self.resume(rows_path(output), rows) as results:
-            if is_spreadsheet and self.restart:
-                # The new journal does not know the old file, and would refuse it.
-                await in_background(partial(clear_spreadsheet, output))
+            if old:
+                # A journal that has begun anew does not know it, and would refuse it at the end.
+                results.may_replace(old)
             left = len(rows) - results.done
             seconds = await self.fill(rows, results)
             if is_spreadsheet:

@@ -75,25 +75,27 @@ def own_files(path: Path) -> set[Path]:
     return {path.resolve(), rows, state_path(rows)}
 
 
-def check_spreadsheet(path: Path) -> None:
-    """Refuses to replace one that holds anything but what the batch wrote."""
+def check_spreadsheet(path: Path, restart: bool = False) -> str | None:
+    """Its hash, if it is there. Refuses to replace one that holds what the batch did not write."""
     if not _has_rows(path):
-        return
+        return None
     try:
-        with path.open("rb") as file:
-            entry = json.dumps({"spreadsheet": hashlib.file_digest(file, "sha256").hexdigest()})
+        digest = _digest(path)
+        if restart:
+            return digest
+        entry = json.dumps({"spreadsheet": digest})
         with suppress(FileNotFoundError), state_path(rows_path(path).resolve()).open() as journal:
             if any(line.strip() == entry for line in journal):
-                return
+                return digest
     except OSError as error:
         raise InvalidRequest(f"Cannot read {error.filename}: {error.strerror}.") from None
     way_out = "Move it away, or pass --restart to replace it and run all rows again."
     raise OtherBatch(path, "it has been edited, or this batch did not write it", way_out)
 
 
-def clear_spreadsheet(path: Path) -> None:
-    if path.is_file():
-        path.write_bytes(b"")
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class Results:
@@ -130,6 +132,10 @@ class Results:
         if self.used.get(name) != version:
             self._journal.add({"uses": name, "version": version})
 
+    def may_replace(self, spreadsheet: str) -> None:
+        """Makes the spreadsheet with this hash known to `check_spreadsheet`."""
+        self._journal.add({"spreadsheet": spreadsheet})
+
     def export(self, path: Path, write: Callable[[BinaryIO], None]) -> None:
         """Replaces a spreadsheet at once, with one that `check_spreadsheet` knows."""
         # Whoever may not read the old file or the rows may not read this either.
@@ -137,9 +143,7 @@ class Results:
         with atomic_write(path.resolve(), mode) as file:
             write(file)
             file.flush()
-            with Path(file.name).open("rb") as written:
-                digest = hashlib.file_digest(written, "sha256").hexdigest()
-            self._journal.add({"spreadsheet": digest})
+            self.may_replace(_digest(Path(file.name)))
             os.fsync(file.fileno())
 
     def sort(self) -> None:

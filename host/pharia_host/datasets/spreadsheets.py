@@ -129,7 +129,11 @@ def _cell(value: Json, place: SchemaPlace) -> Cell:
         is_plain = all(isinstance(item, str) and item and ";" not in item for item in value)
         return "; ".join(value) if is_plain else dumps(value)
     if isinstance(value, Numeral):
-        return Decimal(value.text) if _NUMBER.fullmatch(value.text) else float(value)
+        if not _NUMBER.fullmatch(value.text):
+            return float(value)
+        # Python spells a very small or large float otherwise than JSON, with the same digits.
+        is_float = Decimal(value.text).as_tuple() == Decimal(repr(float(value))).as_tuple()
+        return float(value) if is_float else Decimal(value.text)
     # Where a plain string is allowed too, the value may be one.
     strings = [part.get("format") for part in place.parts if part.get("type") == "string"]
     if isinstance(value, str) and None not in strings:
