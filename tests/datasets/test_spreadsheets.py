@@ -131,6 +131,10 @@ def test_a_text_is_no_formula(written, text):
     assert [row[2] for row in written(".csv", None, result)] == [expected, expected]
 
 
+def test_no_formula_appears_where_semicolons_part_the_cells(written):
+    assert written(".csv", None, {"output": "a;=1+1; b"})[1][2] == "a;'=1+1; b"
+
+
 @pytest.mark.parametrize("text", ["a\0\x1b\r\nb", "_x0041_", "<r>&</r>", 'a,"b"', "http://a.test"])
 def test_odd_characters_come_back(written, text):
     assert unescape(written(".xlsx", None, {"output": text})[1][2]) == text

@@ -182,7 +182,8 @@ def _write_csv(file: BinaryIO, titles: list[str], rows: Iterable[Sequence[Cell |
 
 def _as_text(cell: Cell | None) -> str:
     if isinstance(cell, str):
-        # A spreadsheet would run it as a formula.
+        # A spreadsheet would run it as a formula. In many locales, a semicolon begins a cell too.
+        cell = re.sub(r";(?=[-+=@])", ";'", cell)
         return f"'{cell}" if _FORMULA.match(cell) else cell
     if isinstance(cell, bool):
         return str(cell).upper()
