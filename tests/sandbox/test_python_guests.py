@@ -139,7 +139,7 @@ def add(a: int, b: int) -> int:
 
 def everything():
     path, cursors = ps.DocumentPath("n", "c", "d"), (ps.Cursor(1, 2), ps.Cursor(3, 4))
-    hits = [ps.SearchResult(path, "found", 0.25, *cursors)]
+    hits = [ps.SearchResult(path, "found", 0.25, *cursors, 7, ["Terms"])]
     return Everything(["Grü", "ße", ps.FinishReason.CONTENT_FILTER], "2", tools=[add], hits=hits)
 
 
@@ -180,7 +180,8 @@ filters = [
     ps.WithOneOf([ps.MetadataFilter("a[].b", ps.EqualTo(v)) for v in ("1", -1, True, False)]),
     ps.Without([ps.MetadataFilter("d", c) for c in [*(t(when) for t in dates), ps.IsNull()]]),
 ]
-result = csi.search(ps.IndexPath("n", "c", "i"), "query", 3, 0.1, filters)""",
+hits = csi.search(ps.IndexPath("n", "c", "i"), "query", 3, 0.1, filters)
+result = [[hit.document_path, hit.content, hit.score, hit.start, hit.end] for hit in hits]""",
     "documents": """
 paths = [ps.DocumentPath("n", "c", name) for name in ("bare", "other")]
 result = [csi.documents(paths), csi.documents_metadata(paths)]""",
@@ -204,6 +205,12 @@ def assert_same_as_without_a_sandbox(guest, code, new_csi):
 @pytest.mark.parametrize("call", CALLS)
 def test_a_call_crosses_the_sandbox_unchanged_both_ways(guest, call):
     assert_same_as_without_a_sandbox(guest, CALLS[call], everything)
+
+
+@worlds("local")
+def test_a_hit_keeps_the_page_and_headings_that_pharias_interface_lacks(guest):
+    code = 'result = csi.search(ps.IndexPath("n", "c", "i"), "query")'
+    assert_same_as_without_a_sandbox(guest, code, everything)
 
 
 @worlds("0.3")
