@@ -212,7 +212,7 @@ async def test_what_cannot_be_served_is_refused_before_its_weights_come(hub, tmp
     configs = {
         "AWQ.*gptqmodel": {"quantization_config": {"quant_method": "awq", "bits": 4}},
         "GPTQ.*optimum": {"quantization_config": {"quant_method": "gptq", "bits": 4}},
-        "FP8.*accelerate": {"quantization_config": {"quant_method": "fp8"}},
+        "compressed.tensors": {"quantization_config": {"quant_method": "compressed-tensors"}},
         "quantisation 'exl2'": {"quantization_config": {"quant_method": "exl2"}},
         "MLX": {"quantization": mlx, "quantization_config": mlx},
         "architecture 'novel'": {"model_type": "novel"},
