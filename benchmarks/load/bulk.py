@@ -110,7 +110,6 @@ def inputs(scale: int) -> dict[str, Bulk]:
         f"{few} photos of 20 MiB in forms": form("a.jpg", _photo, few),
         f"{few} photos of 20 MiB in JSON": Bulk(run, cache(lambda: _json(base64.b64encode)), few),
         f"{many} photos of 20 MiB in forms": form("a.jpg", _photo, many),
-        # These enter the skill, as all files do for a component of an earlier release.
         f"{many} photos of 20 MiB in wrapped base64": Bulk(
             run, cache(lambda: _json(base64.encodebytes)), many
         ),

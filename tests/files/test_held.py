@@ -25,6 +25,7 @@ from tests.support.pictures import noise, opened, saved
 
 DATA = random.Random(0).randbytes(300_001)
 ENCODED = base64.b64encode(DATA).decode()
+WRAPPED = base64.encodebytes(DATA).decode()
 
 
 class Blob(BaseModel):
@@ -44,13 +45,16 @@ class Input(BaseModel):
         (ENCODED, True),
         (f"data:image/png;base64,{ENCODED}", True),
         (ENCODED.rstrip("="), False),
-        (ENCODED[:-3] + "/==", False),
+        (WRAPPED, True),
+        (WRAPPED.replace("\n", "\r\n"), True),
+        (f"{ENCODED}\\nr", False),
         (f'{ENCODED}" and more', False),
     ],
-    ids=["plain", "data URL", "no padding", "spare bits", "quotation mark"],
+    ids=["plain", "data URL", "no padding", "wrapped", "MIME", "backslash", "quotation mark"],
 )
-def test_json_comes_back_letter_for_letter_after_its_files_were_taken_out(data, held):
-    file = json.dumps({"name": "a", "data": data})
+@pytest.mark.parametrize("escapes", [{}, {ord("/"): r"\/"}, {ord("+"): r"\u002B"}], ids=len)
+def test_json_comes_back_letter_for_letter_after_its_files_were_taken_out(data, held, escapes):
+    file = json.dumps({"name": "a", "data": data}).translate(escapes)
     text = f'{{"total": 1.10, "scans": [{file}, {file}]}}'.encode()
     apart = with_files_apart(text)
     assert inlined(apart) == text
@@ -81,11 +85,11 @@ def test_a_file_is_the_same_to_a_skill_whether_or_not_the_host_holds_it(served, 
     if way == "form":
         response = served.http.post("/v1/skills/local/keep/run", files={"scan": ("a", scan.data)})
     else:
-        encode = base64.b64encode if way == "json" else base64.encodebytes
+        encode = base64.encodebytes if way == "wrapped json" else base64.b64encode
         response = served.run("keep", {"scan": {"name": "a", "data": encode(scan.data).decode()}})
     assert response.status_code == 200, response.text
     output = response.json()
-    assert output["entered_early"] is (way == "wrapped json")
+    assert output["entered_early"] is False
     assert output["digests"] == [hashlib.sha256(scan.data).hexdigest()] * 4
     # The model cannot see, which is found only after the request's files have been read.
     assert ["'default'" in refusal for refusal in output["refusals"]] == [True, True], output[

@@ -143,6 +143,7 @@ async def as_input(request: Request, body: Body, host: Host, call: Call, target:
         if description and description.takes_held_files and is_quick(body):
             place = SchemaPlace.of(description.input_schema)
             if body.fits(parse_json(body, limits, "The input"), place):
+                body.as_sent = None
                 return body
         size = 2 * body.inlined_size
     if size < MIB:

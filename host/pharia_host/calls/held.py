@@ -25,7 +25,9 @@ COPIES = 8
 
 _REFERENCE = re.compile(rf"({HELD}[0-9a-f]{{32}})".encode())
 # A shorter file stays as base64, which costs less than asking the skill for its metadata.
-_LONG_DATA = re.compile(rb'"data"\s*:\s*"(data:[\w/.+=;-]{0,200};base64,)?(?=[\w+/]{65536})')
+_LONG_DATA = re.compile(rb'"data"\s*:\s*"(data:[\w/\\.+=;-]{0,200};base64,)?(?=[\w+/\\]{65536})')
+# Encoders of base64 wrap its lines, and some of JSON escape `/` or `+`. A backslash is no base64.
+_ESCAPES = {rb"\\": b"!", rb"\n": b"", rb"\r": b"", rb"\/": b"/", rb"\u002B": b"+"}
 
 
 def new_reference() -> str:
@@ -36,15 +38,13 @@ class InputWithFiles(bytes):
     """A skill's input as JSON, and the bytes of each reference in it."""
 
     files: Mapping[str, bytes]
-    _headers: Mapping[str, bytes]
+    as_sent: bytes | None
+    """The JSON that the files were taken from, until it is clear that the skill takes them so."""
 
     @classmethod
-    def of(
-        cls, text: bytes, files: Mapping[str, bytes], headers: Mapping[str, bytes] | None = None
-    ) -> Self:
-        """`headers` are those of the files that came as data URLs."""
+    def of(cls, text: bytes, files: Mapping[str, bytes], as_sent: bytes | None = None) -> Self:
         input = cls(text)
-        input.files, input._headers = files, headers or {}
+        input.files, input.as_sent = files, as_sent
         return input
 
     @property
@@ -60,10 +60,11 @@ def inlined(input: bytes) -> bytes:
     """The input as plain JSON, with each file's base64 in its place."""
     if not isinstance(input, InputWithFiles):
         return input
+    if input.as_sent:
+        return input.as_sent
     pieces = []
     for number, piece in enumerate(_REFERENCE.split(input)):
         if number % 2 and (reference := piece.decode()) in input.files:
-            pieces.append(input._headers.get(reference, b""))
             piece = binascii.b2a_base64(input.files[reference], newline=False)
         pieces.append(piece)
     return b"".join(pieces)
@@ -84,22 +85,22 @@ def with_files_apart(text: bytes) -> bytes:
     """The reverse of `inlined`. It parses nothing else, so numbers keep their spelling."""
     pieces: list[bytes] = []
     files: dict[str, bytes] = {}
-    headers: dict[str, bytes] = {}
     done = after = 0
     while (found := _LONG_DATA.search(text, after)) and (end := text.find(b'"', found.end())) > 0:
-        after = end
+        after, reference = end, new_reference()
         try:
-            data = binascii.a2b_base64(memoryview(text)[found.end() : end], strict_mode=True)
+            files[reference] = _decoded(text[found.end() : end])
         except binascii.Error:
             continue
-        # The last character has spare bits, which `inlined` could not bring back.
-        if not text.endswith(to_base64(data[-(len(data) % 3 or 3) :]).encode(), 0, end):
-            continue
-        reference = new_reference()
-        files[reference], headers[reference] = data, found[1] or b""
-        pieces += text[done : found.end() - len(headers[reference])], reference.encode()
+        pieces += text[done : found.end() - len(found[1] or b"")], reference.encode()
         done = end
-    return InputWithFiles.of(b"".join([*pieces, text[done:]]), files, headers) if files else text
+    return InputWithFiles.of(b"".join([*pieces, text[done:]]), files, text) if files else text
+
+
+def _decoded(spelling: bytes) -> bytes:
+    for escape, meaning in _ESCAPES.items() if b"\\" in spelling else ():
+        spelling = spelling.replace(escape, meaning)
+    return binascii.a2b_base64(spelling, strict_mode=True)
 
 
 def _references_in_files(value: Json, place: SchemaPlace) -> Iterator[str]:
