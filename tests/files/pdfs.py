@@ -5,6 +5,7 @@ import io
 from PIL import Image
 from pypdf import PdfReader, PdfWriter
 from pypdf.generic import (
+    ArrayObject,
     ContentStream,
     DictionaryObject,
     NameObject,
@@ -44,6 +45,8 @@ def partly_scanned():
 
 
 def _object(value):
+    if isinstance(value, list):
+        return ArrayObject(map(_object, value))
     if isinstance(value, int | tuple):
         return NumberObject(value) if isinstance(value, int) else RectangleObject(value)
     if isinstance(value, str):

@@ -5,6 +5,7 @@ import re
 import matplotlib.figure
 import pytest
 from fpdf import FPDF
+from PIL import Image
 
 from pharia_host.files.layout.page import Page
 from pharia_host.files.layout.spans import Glyph
@@ -192,6 +193,39 @@ def test_what_is_typed_on_a_page_or_into_its_form_stands_by_its_label():
     assert read(*labels, annotations=annotations) == (
         "Policy:\tP-208\nTown:\tŁódź\n☐ Yes\t☒ No\n[Comment: Check this]"
     )
+
+
+@pytest.mark.parametrize(
+    ("line", "text"),
+    [
+        (b"80 703 m 97 703 l S", "Price ~~800~~ 950"),
+        (b"80 702.6 17 0.6 re f", "Price ~~800~~ 950"),
+        (b"54 703 m 97 703 l S", "~~Price 800~~ 950"),
+        (b"80 698.5 m 97 698.5 l S", "Price 800 950"),
+        (b"20 703 m 400 703 l S", "Price 800 950"),
+    ],
+    ids=["stroke", "bar", "two words", "underline", "a form's line"],
+)
+def test_what_a_line_is_drawn_through_is_marked(line, text):
+    assert read(at(54.4, 700, "Price 800 950"), line) == text
+
+
+def test_what_a_reviewer_has_struck_out_is_marked():
+    quad = (80, 709, 97, 709, 80, 698, 97, 698)
+    strike = {"/Subtype": "/StrikeOut", "/Rect": (80, 698, 97, 709), "/QuadPoints": [*quad]}
+    assert read(at(54.4, 700, "Price 800 950"), annotations=[strike]) == "Price ~~800~~ 950"
+
+
+@pytest.mark.parametrize(("width", "note"), [(20, ""), (70, "\n[Picture]")])
+def test_a_picture_that_is_more_than_a_logo_and_an_embedded_file_are_named(width, note):
+    file = FPDF()
+    file.add_page()
+    file.set_font("Helvetica")
+    file.text(20, 20, "Invoice")
+    file.image(Image.new("L", (30, 20)), 20, 40, width)
+    file.embed_file(bytes=b"<a/>", basename="data.xml")
+    pages = read_pages("a.pdf", bytes(file.output()))
+    assert pages == [f"Invoice{note}\n[The embedded file data.xml is not read.]"]
 
 
 @pytest.mark.parametrize("rotate", [90, 180, 270])

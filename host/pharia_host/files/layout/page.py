@@ -81,7 +81,7 @@ class Page:
                     # With a space, two numbers could be taken for one.
                     seam = lines[at - 1].text[-1] + line.text[0]
                     self._break_line(line, "; " if seam.isdigit() else " ")
-                self._glyphs += line.glyphs
+                self._glyphs += _with_strikes(line.glyphs)
 
     def _break_line(self, following: Span, between: str) -> None:
         """Ends a line, and mends a word that goes on in the next."""
@@ -102,6 +102,17 @@ class Page:
             between = ""
         # The empty one ends a box where no line break does.
         self._glyphs += [Glyph(""), Glyph(between)]
+
+
+def _with_strikes(glyphs: list[Glyph]) -> list[Glyph]:
+    """Gives `~~800~~ 950`."""
+    marked = list(glyphs)
+    kinds = "".join("x" if glyph.struck else "-" if glyph.box else " " for glyph in glyphs)
+    for run in reversed(list(re.finditer(r"x(?:[x ]*x)?", kinds))):
+        joins = text_of(glyphs[run.end() : run.end() + 1]).isalnum()
+        marked.insert(run.end(), Glyph("~~" + " " * joins))
+        marked.insert(run.start(), Glyph("~~"))
+    return marked
 
 
 def _heading(lines: Sequence[Span], usual_size: float) -> str:

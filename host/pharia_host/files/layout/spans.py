@@ -37,6 +37,7 @@ class Glyph(NamedTuple):
     space: Literal["", "guessed", "written", "rule"] = ""
     """What comes before it: a space that is guessed from a gap or is written, or a table's rule."""
     bold: bool = False
+    struck: bool = False
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from ..layout.page import Page
 from ..layout.spans import Glyph
 from ..scans import no_text, recognised
 from ..text import FileContent, MayBeScan, Unreadable
-from .annotations import read_annotations
+from .annotations import attachment_note, read_annotations, struck_out
 from .sheet import UNKNOWN, Sheet, holds
 
 
@@ -64,11 +64,11 @@ def _read_page(document: Any, data: bytes, number: int) -> tuple[Page, str | Non
     """The page, and why a scan on it was not read. That is empty if OCR found no text."""
     with closing(document[number]) as page:
         sheet, problem = Sheet(page), None
-        glyphs = sheet.with_rules(list(sheet.glyphs()))
+        glyphs = sheet.with_strikes(sheet.with_rules(list(sheet.glyphs())), struck_out(sheet))
         # Some fonts do not say which characters their glyphs are.
         is_garbled = 3 * sum(glyph.text == UNKNOWN for glyph in glyphs) > len(glyphs)
         glyphs = [] if is_garbled else glyphs
-        if is_garbled or sheet.is_scan(glyphs):
+        if is_scan := is_garbled or sheet.is_scan(glyphs):
             try:
                 seen = recognised(data, number, with_text=is_garbled, width=sheet.size[0])
                 glyphs += _not_among(seen, glyphs)
@@ -76,6 +76,9 @@ def _read_page(document: Any, data: bytes, number: int) -> tuple[Page, str | Non
             except Unreadable as cause:
                 problem = str(cause)
         typed, notes = read_annotations(sheet, document.fields, glyphs)
+        notes += ["[Picture]"] * (not is_scan and sheet.has_figure())
+    for at in range(0 if number else document.count_attachments()):
+        notes.append(attachment_note(sheet.raw, document.get_attachment(at).raw))
     return Page(glyphs + typed, notes), problem
 
 

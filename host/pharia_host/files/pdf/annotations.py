@@ -1,4 +1,4 @@
-"""What lies over a PDF's page: its form, typed-on text, stamps and comments."""
+"""What lies over a PDF's page: its form, typed-on text, strikes, stamps, comments and files."""
 
 import ctypes
 import re
@@ -43,11 +43,32 @@ def read_annotations(
         elif kind == raw.FPDF_ANNOT_STAMP:
             name = text or _string(raw.FPDFAnnot_GetStringValue, annotation, b"Name")
             notes.append(f"[Stamp: {name}]" if name else "[Stamp]")
+        elif kind == raw.FPDF_ANNOT_FILEATTACHMENT:
+            notes.append(attachment_note(raw, raw.FPDFAnnot_GetFileAttachment(annotation)))
+            notes += [f"[Comment: {text}]"] * bool(text)
         elif text and kind not in (raw.FPDF_ANNOT_LINK, raw.FPDF_ANNOT_POPUP):
             notes.append(f"[Comment: {text}]")
         raw.FPDFPage_CloseAnnot(annotation)
     raw.FORM_OnBeforeClosePage(sheet.page, fields)
     return glyphs, notes
+
+
+def struck_out(sheet: Sheet) -> Iterator[Edges]:
+    """Around each line of text that a reviewer has struck out."""
+    raw, quad = sheet.raw, sheet.raw.FS_QUADPOINTSF()
+    for at in range(raw.FPDFPage_GetAnnotCount(sheet.page)):
+        annotation = raw.FPDFPage_GetAnnot(sheet.page, at)
+        is_strike = raw.FPDFAnnot_GetSubtype(annotation) == raw.FPDF_ANNOT_STRIKEOUT
+        if is_strike and not raw.FPDFAnnot_GetFlags(annotation) & _HIDDEN:
+            for line in range(raw.FPDFAnnot_CountAttachmentPoints(annotation)):
+                raw.FPDFAnnot_GetAttachmentPoints(annotation, line, quad)
+                xs, ys = (quad.x1, quad.x2, quad.x3, quad.x4), (quad.y1, quad.y2, quad.y3, quad.y4)
+                yield sheet.edges(min(xs), min(ys), max(xs), max(ys))
+        raw.FPDFPage_CloseAnnot(annotation)
+
+
+def attachment_note(raw: Any, attachment: Any) -> str:
+    return f"[The embedded file {_string(raw.FPDFAttachment_GetName, attachment)} is not read.]"
 
 
 def _answer(raw: Any, fields: Any, widget: Any) -> tuple[str, str, str]:

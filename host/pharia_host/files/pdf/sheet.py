@@ -3,10 +3,10 @@
 import ctypes
 import math
 import unicodedata
-from bisect import bisect_left
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
 from contextlib import closing
-from functools import cache
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -27,8 +27,12 @@ _ACCENTS = {
 # A picture may be a scan if it fills this share of the page, with no more text on it than a stamp.
 _SCAN_SHARE = 0.2
 _STAMP_LENGTH = 400
+# A smaller picture is a logo or an icon.
+_NAMED_SHARE = 0.02
 # Text that was turned into outlines has far more curves than rules and frames have.
 _OUTLINE_SEGMENTS = 200
+# So many points above its baseline, a line strikes out even a headline.
+_STRIKE_REACH = 16
 
 
 class Sheet:
@@ -127,11 +131,11 @@ class Sheet:
 
     def with_rules(self, glyphs: list[Glyph]) -> list[Glyph]:
         """Notes a table's rules, since narrow cells leave no more than a space between them."""
-        frames = [edges for kind, _, edges in self._objects if kind == self.raw.FPDF_PAGEOBJ_PATH]
+        frames = self._paths
 
         @cache
         def sides(angle: int) -> list[tuple[float, float, float, bool]]:
-            turned = (levelled(frame, angle) for frame in frames)
+            turned = (e for frame in frames if not _is_level_line(e := levelled(frame, angle)))
             return sorted((x, e[2], e[3], e[1] - e[0] < 3) for e in turned for x in e[:2])
 
         for at, (last, glyph) in enumerate(pairwise(glyphs), 1):
@@ -144,16 +148,48 @@ class Sheet:
                     glyphs[at] = glyph._replace(space="rule")
         return glyphs
 
+    def with_strikes(self, glyphs: list[Glyph], marks: Iterable[Edges]) -> list[Glyph]:
+        """Notes what a line is drawn through. `marks` are what annotations strike out.
+
+        A table's rule or a form's line may cross text too, but goes on beyond it."""
+        marks = list(marks)
+        for angle in {glyph.angle for glyph in glyphs} & {0, 90, 180, 270}:
+            lines = [e for path in self._paths if _is_level_line(e := levelled(path, angle))]
+            own = sorted((g.baseline, at) for at, g in enumerate(glyphs) if g.angle == angle)
+            for left, right, top, bottom in lines + [levelled(mark, angle) for mark in marks]:
+                y = (top + bottom) / 2
+                near = own[bisect_left(own, (y,)) : bisect_right(own, (y + _STRIKE_REACH,))]
+                crossed = {at: glyphs[at] for _, at in near if _crosses(left, right, y, glyphs[at])}
+                if any(g.left - left < g.size / 2 for g in crossed.values()) and any(
+                    right - g.right < g.size / 2 for g in crossed.values()
+                ):
+                    for at, glyph in crossed.items():
+                        glyphs[at] = glyph._replace(struck=True)
+        return glyphs
+
+    def has_figure(self) -> bool:
+        """Whether it has a picture that may say something, and that no scanner has read."""
+        is_large = any(area > _NAMED_SHARE for area in self._pictures.values())
+        return is_large and not self._was_recognised()
+
+    @cached_property
+    def _paths(self) -> list[Edges]:
+        return [edges for kind, _, edges in self._objects if kind == self.raw.FPDF_PAGEOBJ_PATH]
+
+    @cached_property
+    def _pictures(self) -> dict[Edges, float]:
+        """Each one's place and area, as shares of the page."""
+        own = (
+            self.shares(e) for kind, _, e in self._objects if kind == self.raw.FPDF_PAGEOBJ_IMAGE
+        )
+        return {p: (p[2] - p[0]) * (p[3] - p[1]) for p in own}
+
     def is_scan(self, glyphs: list[Glyph]) -> bool:
-        raw = self.raw
-        pictures = [
-            self.shares(e) for kind, _, e in self._objects if kind == raw.FPDF_PAGEOBJ_IMAGE
-        ]
+        raw, areas = self.raw, self._pictures
         if not glyphs:
             paths = (item for kind, item, _ in self._objects if kind == raw.FPDF_PAGEOBJ_PATH)
-            return bool(pictures) or sum(map(raw.FPDFPath_CountSegments, paths)) > _OUTLINE_SEGMENTS
+            return bool(areas) or sum(map(raw.FPDFPath_CountSegments, paths)) > _OUTLINE_SEGMENTS
         # Some scanners cut a page into strips.
-        areas = {p: (p[2] - p[0]) * (p[3] - p[1]) for p in pictures}
         large = [
             picture
             for picture, area in areas.items()
@@ -170,6 +206,16 @@ class Sheet:
         texts = (item for kind, item, _ in self._objects if kind == raw.FPDF_PAGEOBJ_TEXT)
         modes = map(raw.FPDFTextObj_GetTextRenderMode, texts)
         return raw.FPDF_TEXTRENDERMODE_INVISIBLE in modes
+
+
+def _is_level_line(edges: Edges) -> bool:
+    left, right, top, bottom = edges
+    return bottom - top < 3 < right - left
+
+
+def _crosses(left: float, right: float, y: float, glyph: Glyph) -> bool:
+    is_through = 0.15 < (glyph.baseline - y) / glyph.size < 0.55
+    return is_through and left < (glyph.left + glyph.right) / 2 < right
 
 
 def _snapped(degrees: float) -> int:
