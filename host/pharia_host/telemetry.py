@@ -50,6 +50,12 @@ def configure_logging(level: str, style: str, server: int | None = None) -> None
     logging.getLogger("pharia_host").setLevel(level.upper())
 
 
+def log_for_a_command() -> None:
+    """Only errors, and where a skill runs without its tuning, which its answers do not show."""
+    configure_logging("error", "text")
+    logging.getLogger("pharia_host.tuning").setLevel(logging.WARNING)
+
+
 def quieten_clients() -> None:
     """Also where another program sets up logging, as pytest does.
 

@@ -11,6 +11,8 @@ from click.testing import CliRunner
 
 from pharia_host.cli import main
 from pharia_host.datasets import tune as tune_module
+from pharia_host.tuning.signature import prompt_of
+from pharia_skill.csi import ChatRequest, Message
 from pharia_skill.tuning import read_folder, scorecard_of
 from tests.datasets.conftest import lines
 from tests.support.checkpoints import hub_folder, tiny_checkpoint
@@ -133,6 +135,7 @@ def test_examples_fill_in_what_has_no_label_and_tuning_again_starts_afresh():
     assert "`head` is not tried" in result.stderr
     (stored,) = json.loads((TUNING / "tuning.json").read_bytes())["calls"]
     assert {answer["note"] for _, answer in stored["examples"]} == {"mine"}
+    assert stored["prompt"] == prompt_of(ChatRequest("default", [Message.user("Any text.")]))
 
     (TUNING / "NOTES.txt").write_text("mine")
     (TUNING / "adapter-7.safetensors").write_text("old")

@@ -18,7 +18,17 @@ from pharia_host.tuning.confidence import Calibration, Curve
 from pharia_host.tuning.examples import Examples, decision_with, room_in
 from pharia_host.tuning.format import Base, TunedCall, Tuning
 from pharia_host.tuning.refusal import TuningRefused
-from pharia_skill.csi import ChatParams, Choice, DecisionRequest, Message, Quote, YesNo, YesNoAnswer
+from pharia_host.tuning.signature import prompt_of
+from pharia_skill.csi import (
+    ChatParams,
+    ChatRequest,
+    Choice,
+    DecisionRequest,
+    Message,
+    Quote,
+    YesNo,
+    YesNoAnswer,
+)
 from pharia_skill.csi.extraction import PART
 from pharia_skill.csi.inference import Assessment
 from pharia_skill.testing import RecordingCsi, ReplayCsi, ScriptedCsi
@@ -153,6 +163,18 @@ def test_a_second_attempt_is_never_sure_since_no_threshold_was_tested_on_one(tun
     csi = tuned(with_head(extracting(Summed), model=BIG))
     second, first = (csi.extract_detailed("default", CLEAR, Summed) for _ in range(2))
     assert (second.sure, second.unsure, first.sure) == (False, ["/team"], True)
+
+
+@pytest.mark.parametrize(("prompt", "sure"), [("Route it.", True), ("Route it well.", False)])
+def test_only_the_prompt_that_was_tuned_gives_sure_answers(tuned, model, caplog, prompt, sure):
+    class Summed(Route):
+        summary: str
+
+    model.script(says('{"team": "billing", "summary": "Wrong."}'))
+    learnt = prompt_of(ChatRequest("default", [Message.system("Route it."), *VAGUE]))
+    csi = tuned(with_head(extracting(Summed), model=BIG, prompt=learnt))
+    assert csi.extract_detailed("default", [Message.system(prompt), *CLEAR], Summed).sure is sure
+    assert ("prompt has changed" in caplog.text) is not sure
 
 
 def test_the_model_writes_the_other_fields_around_a_heads_pick(tuned, model):

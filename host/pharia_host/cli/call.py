@@ -49,9 +49,9 @@ def call(file: Path, given: str | None, paths: list[tuple[str, Path]], **flags: 
 
     from ..calls.inputs import read_file, with_parts, with_paths_read
     from ..json_text import parse_json
-    from ..telemetry import configure_logging
+    from ..telemetry import log_for_a_command
 
-    configure_logging("error", "text")
+    log_for_a_command()
     settings = read_settings(**flags)
     input = _read_input(given)
     limits = settings.limits

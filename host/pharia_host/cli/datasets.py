@@ -284,10 +284,10 @@ def _run(
     from ..datasets.batch import Batch
     from ..datasets.callee import open_remote
     from ..errors import HostError
-    from ..telemetry import configure_logging, without_control_codes
+    from ..telemetry import log_for_a_command, without_control_codes
 
     _check_flags(skill, data, outputs, url, flags)
-    configure_logging("error", "text")
+    log_for_a_command()
     own = {name: flags.pop(name) for name in _BATCH_FLAGS if name in flags}
     settings = read_settings(**flags)
 

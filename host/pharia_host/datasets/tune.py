@@ -21,6 +21,7 @@ from ..engine.jobs import AdapterRefused
 from ..errors import InvalidRequest
 from ..tuning import serving
 from ..tuning.format import MAX_CALLS, TunedCall, Tuning
+from ..tuning.signature import prompt_of
 from .batch import Batch
 from .callee import LocalCallee
 from .evaluation import Evaluation
@@ -101,7 +102,7 @@ class Tune:
             )
             methods = [m for m in self.methods or METHODS if await self._tries(m, learner, split)]
             learnt, report = await learn(learner, split, methods, target)
-            tuned.append(await _with_bases(learnt, learner))
+            tuned.append(await _with_bases(learnt, learner, call))
             reports.append(report)
         holds_cases = any(call.examples for call in tuned)
         others = frozenset(labelling.calls.keys() - {call.signature.key for call in tuned})
@@ -199,10 +200,12 @@ def _labelled(labelling: Labelling, target: float | None) -> list[tuple[SeenCall
     )
 
 
-async def _with_bases(tuned: TunedCall, learner: Learner) -> TunedCall:
+async def _with_bases(tuned: TunedCall, learner: Learner, call: SeenCall) -> TunedCall:
     inference = learner.inference
     if tuned.needs_model:
-        tuned = replace(tuned, model=await serving.base_model(inference, tuned.signature.model))
+        model = await serving.base_model(inference, tuned.signature.model)
+        prompt, *others = {prompt_of(case.request) for case in call.cases}
+        tuned = replace(tuned, model=model, prompt=None if others else prompt)
     if tuned.heads or tuned.examples:
         tuned = replace(tuned, embedder=await serving.base_embedder(inference))
     return tuned

@@ -21,7 +21,7 @@ from pharia_skill.tuning import SCORECARD, BadTuning, Scorecard, TuningFiles, sc
 from .confidence import Calibration
 from .examples import MOST_SHOWN, Examples
 from .head import Floats, Head
-from .signature import Signature
+from .signature import Request, Signature, prompt_of
 
 VERSION = 1
 MAX_CALLS = 64
@@ -52,12 +52,17 @@ class TunedCall:
     adapter: bytes | None = None
     """A safetensors file."""
     calibration: Calibration = field(default_factory=Calibration)
+    prompt: str | None = None
+    """The `prompt_of` its cases, if the language model answers and they all had the same."""
     memo: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
     """What serving has worked out about it, and would take too long for each request."""
 
     @property
     def needs_model(self) -> bool:
         return self.heads.keys() != self.signature.fields.keys()
+
+    def has_other_prompt(self, request: Request) -> bool:
+        return self.prompt is not None and self.prompt != prompt_of(request)
 
     @property
     def method(self) -> str:
@@ -74,6 +79,7 @@ class _StoredCall(BaseModel):
     shown: Annotated[int, Field(ge=0, le=MOST_SHOWN)]
     adapter: str | None
     calibration: Calibration
+    prompt: str | None
 
 
 class _Versioned(BaseModel):
@@ -159,6 +165,7 @@ def _stored(
         shown=call.examples.shown if call.examples else 0,
         adapter=f"adapter-{number}.safetensors" if call.adapter else None,
         calibration=call.calibration,
+        prompt=call.prompt,
     )
 
 
@@ -202,7 +209,14 @@ def _call(
         examples = Examples(cases, array("examples", len(cases), int(width)), stored.shown)
     adapter = files[stored.adapter] if stored.adapter else None
     call = TunedCall(
-        signature, stored.model, embedder, heads, examples, adapter, stored.calibration
+        signature,
+        stored.model,
+        embedder,
+        heads,
+        examples,
+        adapter,
+        stored.calibration,
+        stored.prompt,
     )
     if call.needs_model and not call.model:
         raise BadTuning(f"it does not name the model that {signature} learnt with")

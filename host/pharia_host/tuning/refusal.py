@@ -100,6 +100,9 @@ def tuned_call(call: Call, request: Request) -> TunedCall | None:
         return None
     if tuned := tuning.by_key.get(signature.key):
         call.tuned_calls.add(signature.key)
+        if tuned.has_other_prompt(request):
+            edited = "Its prompt has changed since, so no answer is sure. Tune it again."
+            _warn_once(call, tuned, "prompt", edited)
         return tuned
     if signature.key in tuning.others:
         return None

@@ -184,8 +184,9 @@ async def _extract(
             elif request.params.confidence:
                 raw = event.confidence | {at: spreads[at][pick] for at, pick in picks.items()}
                 found = tuned.calibration.judge(raw)
-                if found.sure is not None and rejections(request):
-                    # The thresholds were tested on first attempts alone.
+                # The thresholds were tested on first attempts, and with one prompt.
+                is_untested = rejections(request) or tuned.has_other_prompt(request)
+                if found.sure is not None and is_untested:
                     judged = [at for at in raw if tuned.calibration.curve(at)]
                     found = replace(found, sure=False, unsure=sorted({*judged, *found.unsure}))
                 yield Assessment(

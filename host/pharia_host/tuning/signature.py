@@ -123,10 +123,24 @@ def text_of(request: Request) -> str:
     """What the request is about, without the skill's instructions, examples and objections."""
     if isinstance(request, DecisionRequest):
         return as_text(request.state)
+    prompt, said = _prompt_and_text(request)
+    return "\n\n".join(message.content for message in said or prompt if message.content)
+
+
+def prompt_of(request: Request) -> str:
+    """A digest of the instructions and examples. Those of a decision are in its signature."""
+    prompt = _prompt_and_text(request)[0] if isinstance(request, ChatRequest) else []
+    text = json.dumps([message.content for message in prompt])
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _prompt_and_text(request: ChatRequest) -> tuple[list[Message], list[Message]]:
     messages = request.messages[: len(request.messages) - 2 * rejections(request)]
     start = max((n + 1 for n, message in enumerate(messages) if _is_answer(message)), default=0)
-    said = [m for m in messages[start:] if m.role not in (Role.System, Role.Developer)]
-    return "\n\n".join(message.content for message in said or messages if message.content)
+    prompt, said = list(messages[:start]), list[Message]()
+    for message in messages[start:]:
+        (prompt if message.role in (Role.System, Role.Developer) else said).append(message)
+    return prompt, said
 
 
 def rejections(request: ChatRequest) -> int:
