@@ -22,7 +22,6 @@ Money = Annotated[Decimal, Field(max_digits=12, decimal_places=2)]
 
 
 class Line(BaseModel):
-    position: int | None = None
     description: Quote
     quantity: Decimal | None
     unit_price: Decimal | None

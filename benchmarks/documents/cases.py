@@ -7,10 +7,11 @@ from .contracts import Contract, contract
 from .invoices import Invoice, invoice
 
 # A language, a kind of file and a length: an invoice's lines, or a contract's sections.
+# An invoice may be followed by a page or two of terms.
 _INVOICES = {
-    "development": "en.pdf.4 de.docx.3 de.pdf.6 en.xlsx.5 en.docx.2 de.pdf.45",
+    "development": "en.pdf.4 de.docx.3 de.pdf.6 en.xlsx.5 en.docx.2 de.pdf.45 en.pdf.4.terms",
     "published": "en.pdf.3 de.pdf.5 en.docx.4 de.docx.2 en.xlsx.6 de.xlsx.3 en.pdf.8 de.pdf.1 "
-    "en.docx.7 de.xlsx.5 de.pdf.30 en.pdf.70",
+    "en.docx.7 de.xlsx.5 de.pdf.30 en.pdf.70 en.docx.18 en.pdf.5.terms de.docx.3.terms",
 }
 # A contract may also name the clause that it lacks.
 _CONTRACTS = {
@@ -23,9 +24,12 @@ _CONTRACTS = {
 def write_invoices(folder: Path, which: str) -> dict[str, Invoice]:
     cases = {}
     for number, case in enumerate(_INVOICES[which].split()):
-        language, kind, length = case.split(".")
-        name = f"{number:02}-{language}.{kind}"
-        cases[name] = invoice(f"{which} {number}", language, int(length))
+        language, kind, length, *has_terms = case.split(".")
+        name, seed = f"{number:02}-{language}.{kind}", f"{which} invoice {number}"
+        cases[name] = invoice(seed, language, int(length))
+        if has_terms:
+            terms = contract(seed, language, 6, development=which == "development")
+            cases[name].blocks.extend(terms.blocks)
         layout.write(folder / name, cases[name].blocks, number)
     return cases
 

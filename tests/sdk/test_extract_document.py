@@ -146,14 +146,76 @@ def test_rows_that_share_words_and_digits_with_their_neighbours_count_once(seed)
     assert [line.name.start for line in found] == [at.end() for at in re.finditer("Item: ", page)]
 
 
-def test_a_model_that_stops_in_the_middle_of_a_table_is_shown_the_rest():
+@pytest.mark.parametrize(
+    "kept", [slice(7), slice(-7, None), slice(None, None, 3)], ids=["first", "last", "some"]
+)
+def test_a_model_that_skips_rows_of_a_table_is_shown_them_again(kept):
     class Tired(Reader):
         def fill(self, *given):
-            return super().fill(*given)[:7]
+            return super().fill(*given)[kept]
 
     pages = ["What\tPrice\n" + "".join(f"Item: Nut\tcosts {n}.50\n" for n in range(300))]
     found = Tired().extract_document("m", pages, list[Line])
     assert [int(line.amount) for line in found.value] == list(range(300))
+
+
+class Small(Reader):
+    """Like the default model, it has a window, and hesitantly finds items where there are none."""
+
+    def _document_window_concurrent(self, requests):
+        return [2_000]
+
+    def fill(self, schema, text, at, confidence):
+        if "items" not in schema:
+            return super().fill(schema, text, at, confidence)
+        if "§" in text:
+            raise CsiError("The model gave nonsense.")
+        found = re.findall(r"(?m)^(Item: |Sum\t|Dear )([^\t\n]*)\t?\D*(\d+\.\d\d)", text)
+        for index, (kind, _, _) in enumerate(found):
+            confidence[f"{at}/{index}"] = 0.9 if kind == "Item: " else 0.05
+        return [{"name": name or "Sum", "amount": amount} for _, name, amount in found]
+
+
+def table(rows):
+    return "What\tKind\tPrice\n" + "".join(
+        f"Item: Nut\tsteel\t{n}.50\n" for n in range(1, rows + 1)
+    )
+
+
+@pytest.mark.parametrize(("rows", "terms"), [(3, 0), (3, 2), (16, 0), (90, 2)])
+def test_what_a_small_model_squeezes_out_of_the_text_around_a_table_is_no_item(rows, terms):
+    letter = "Dear customer 77.00\n\n" * bool(terms) + f"{table(rows)}Sum\t\t999.00"
+    pages = [letter, *prose(terms), "§ 1" * bool(terms)]
+    csi = Small()
+    found = csi.extract_document("m", pages, list[Line]).value
+    assert [int(line.amount) for line in found] == list(range(1, rows + 1))
+    is_at_once = csi.requests[0].params.response_format.name == "list"
+    assert is_at_once is (rows <= 15 and not terms)
+
+
+def test_an_item_outside_a_table_is_kept_in_its_place_if_the_model_is_sure_of_it():
+    pages = ["Item: Fee\t0.50", *prose(2), table(2), *prose(2), "Item: Tip\t3.50"]
+    found = Small().extract_document("m", pages, list[Line]).value
+    assert [line.name for line in found] == ["Fee", "Nut", "Nut", "Tip"]
+
+
+def test_a_failure_is_not_passed_over_where_no_table_has_given_the_list():
+    with pytest.raises(CsiError, match="nonsense"):
+        Small().extract_document("m", ["Item: Fee\t0.50", *prose(2), "§ 1"], list[Line])
+
+
+def test_a_sum_is_first_looked_for_below_the_table_and_a_zero_that_is_not_there_is_none():
+    class Sum(BaseModel):
+        due: Decimal
+
+    class Unsure(Reader):
+        def fill(self, schema, text, at, confidence):
+            found = re.search(r"Total (\S+)", text)
+            confidence["/due"] = 0.2 if found else 0.9
+            return {"due": found[1] if found else "0"}
+
+    pages = [*prose(3), f"{table(5)}\nTotal 17.50", *prose(3)]
+    assert Unsure().extract_document("m", pages, Sum).value.due == Decimal("17.50")
 
 
 def test_a_single_value_is_looked_for_where_it_is_likeliest_and_the_surest_answer_wins():

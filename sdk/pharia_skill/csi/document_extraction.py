@@ -36,6 +36,8 @@ Chat = Callable[[Sequence[ChatRequest]], list[ChatResponse]]
 
 _AT_ONCE = 16
 _FIRST_PASSAGES = 3
+_ROWS_AT_ONCE = 15
+"""A model that is small enough to have a window skips rows of a longer table."""
 _SMALLEST = 500
 """A text of so few characters is not to blame for a failure, and is split no further."""
 _LEAST_SCORE = 0.02
@@ -78,6 +80,10 @@ class _Found:
     spans: list[Span]
     anchor: Anchor | None
 
+    @property
+    def line(self) -> int:
+        return self.anchor.line if self.anchor else -1
+
 
 @dataclasses.dataclass(frozen=True)
 class _Question:
@@ -85,6 +91,8 @@ class _Question:
     fields: list[Field]
     is_pointed: bool = False
     """Whether the field is named after the text, which makes the host search for a quote."""
+    may_fail: bool = False
+    """Whether a small model has found the lists in a table, and may write nonsense for this."""
 
 
 _Findings = dict[Path, list[_Found]]
@@ -128,13 +136,16 @@ class DocumentExtractor(Generic[Output]):
         if not self._document.lines:
             return self._merged({})
         size = sum(map(len, self._document.pages))
-        if size <= (window or size):
+        is_small = bool(window)
+        has_list = any(field.is_list for field in self._fields.all)
+        rows = len(self._document.wide_rows) if has_list else 0
+        if not is_small or (size <= window and rows <= _ROWS_AT_ONCE):
             with suppress(_TooMuch):
-                return self._at_once(size)
-        return self._merged(self._gathered() | self._searched())
+                return self._at_once(size, is_small)
+        return self._merged(self._gathered(is_small) | self._searched())
 
-    def _at_once(self, size: int) -> DocumentExtraction[Output]:
-        fields, found = self._fields.all, _Findings()
+    def _at_once(self, size: int, is_small: bool) -> DocumentExtraction[Output]:
+        fields, found, rows = self._fields.all, _Findings(), self._document.wide_rows
         asked = _Question(range(len(self._document.lines)), fields)
 
         def chat(messages: list[Message], params: ChatParams) -> ChatResponse:
@@ -150,33 +161,44 @@ class DocumentExtractor(Generic[Output]):
                 if size <= _SMALLEST:
                     raise
                 raise _TooMuch from None
+            for path, own in found.items():
+                if is_small and own[1:] and own[0].line in rows and isinstance(own[0].value, dict):
+                    found[path] = _without_strays(own, rows)
             return dataclasses.replace(reply, message=Message.assistant(self._json(found)))
 
         # The extractor shows the model what the validators object to.
         return self._merged(found, self._whole.run(chat))
 
-    def _gathered(self) -> _Findings:
+    def _gathered(self, is_small: bool) -> _Findings:
+        """Tables come first, since they tell what to make of a small model's other finds."""
         lists = [field for field in self._fields.all if field.is_list]
-        items = defaultdict[Path, list[tuple[_Found, range]]](list)
-        questions = [_Question(part, lists) for part in self._document.parts if lists]
-        for whole in self._read(questions):
-            for part, findings in self._read_on(*whole, lists):
+        rows, parts = self._document.wide_rows, self._document.parts if lists else []
+        items, tabled = defaultdict[Path, list[tuple[_Found, range]]](list), set[Path]()
+        for has_rows in (True, False):
+            may_fail = len(tabled) == len(lists)
+            own = (part for part in parts if rows.isdisjoint(part) != has_rows)
+            for part, findings in self._read([_Question(p, lists, may_fail=may_fail) for p in own]):
                 for path, found in findings.items():
+                    if path in tabled or (is_small and any(one.line in rows for one in found)):
+                        tabled.add(path)
+                        findings[path] = _without_strays(found, rows)
+                for path, found in self._with_skipped(part, findings, lists).items():
                     items[path] += [(item, part) for item in found]
-        return {path: list(_without_doubles(own)) for path, own in items.items()}
+        return {
+            path: list(_without_doubles(sorted(own, key=lambda item: item[1].start)))
+            for path, own in items.items()
+        }
 
-    def _read_on(
-        self, part: range, findings: _Findings, lists: list[Field]
-    ) -> Iterator[tuple[range, _Findings]]:
-        """A small model may stop in the middle of a table, and is then shown the rest of it."""
-        lines = [item.anchor.line for item in chain(*findings.values()) if item.anchor]
-        last = max((line for line in lines if line in part), default=None)
-        if last is not None and (stop := self._document.next_row(last, part.stop)):
-            yield range(part.start, stop), findings
-            for rest in self._read_one(_Question(range(stop, part.stop), lists), None):
-                yield from self._read_on(*rest, lists)
-        else:
-            yield part, findings
+    def _with_skipped(self, part: range, findings: _Findings, lists: list[Field]) -> _Findings:
+        """A small model may skip rows of a table or stop in its middle, and is shown them anew."""
+        given = {item.line for item in chain(*findings.values())}
+        questions = [_Question(rows, lists) for rows in self._document.skipped(part, given)]
+        for rows, more in self._read(questions):
+            for path, items in self._with_skipped(rows, more, lists).items():
+                known = findings[path]
+                at = next((n for n, one in enumerate(known) if one.line >= rows.stop), len(known))
+                known[at:at] = [item for item in items if item.line in rows]
+        return findings
 
     def _searched(self) -> _Findings:
         """Reads ever less likely passages for each single value, until none is left that could
@@ -227,13 +249,16 @@ class DocumentExtractor(Generic[Output]):
 
     def _odds(self, field: Field) -> list[float]:
         """For each line, how likely its part is to hold the value, by the words for that value.
-        Parties, dates and sums stand at a document's ends."""
+        Parties, dates and sums stand at a document's ends, and sums below its last table."""
         shown = [value_at(answer, field.path) for _, answer in self._examples]
         query = " ".join([field.about or self._query, *(v for v in shown if isinstance(v, str))])
         parts, relevance = self._document.passages, self._document.relevance(query)
         odds = [0.03 + share**2 for share in relevance]
         for end in {0, len(parts) - 1}:
             odds[end] += 0.04
+        if field.has_numerals and (rows := self._document.wide_rows):
+            below = max(rows) + 1
+            odds = [own + 0.1 * (below in part) for part, own in zip(parts, odds, strict=True)]
         return [own for part, own in zip(parts, odds, strict=True) for _ in part]
 
     def _read(self, questions: Sequence[_Question]) -> Iterator[tuple[range, _Findings]]:
@@ -260,9 +285,9 @@ class DocumentExtractor(Generic[Output]):
             if middle and self._document.size(part) > _SMALLEST and not is_runaway:
                 for half in (part[:middle], part[middle:]):
                     yield from self._read_one(dataclasses.replace(asked, part=half), None)
-            elif is_list:
+            elif is_list and not asked.may_fail:
                 raise
-            else:
+            elif not is_list:
                 # A small model may write nonsense for a passage that does not say.
                 self._failed.append((asked, error))
         else:
@@ -311,7 +336,7 @@ class DocumentExtractor(Generic[Output]):
         """Each field's value or items, with their places, and without what was made up."""
         answer, lines = self._answer(reply), self._document.shown(asked.part)
         spans, concordance = self._document.spans(lines), Concordance(self._document, lines)
-        findings = _Findings()
+        findings, is_whole = _Findings(), len(asked.part) == len(self._document.lines)
         for field in asked.fields:
             given = value_at(answer, field.path)
             values = {} if given in (None, "") else field.items(given, pointer(field.path))
@@ -325,6 +350,7 @@ class DocumentExtractor(Generic[Output]):
                 _Found(value, confidence[name], spans, anchor)
                 for (name, value), anchor in zip(values.items(), anchors, strict=True)
                 if not _is_made_up(field, confidence[name].get("", 1.0), anchor)
+                and (anchor or is_whole or not _is_zero(value))
             ]
         return findings
 
@@ -399,8 +425,22 @@ def _is_made_up(field: Field, confidence: float, anchor: Anchor | None) -> bool:
     return is_copied and not anchor and confidence < 0.5
 
 
+def _is_zero(value: Any) -> bool:
+    """It is how a small model says that a passage does not give a number."""
+    return bool(re.fullmatch(r"0(\.0+)?", str(value)))
+
+
 def _text_of(value: Any) -> str:
     return " ".join(str(leaf) for _, leaf, _ in leaves(value) if not isinstance(leaf, bool))
+
+
+def _without_strays(items: list[_Found], rows: set[int]) -> list[_Found]:
+    """A small model finds items in a table's sums, a letterhead and any prose, but hesitates over
+    the first of them. It is less sure of how a list begins in any case."""
+    first = next((one for one in items if one.line not in rows), None)
+    if first and first.confidence.get("", 1.0) < (0.1 if first is items[0] else 0.5):
+        return [one for one in items if one.line in rows]
+    return items
 
 
 def _without_doubles(items: list[tuple[_Found, range]]) -> Iterator[_Found]:

@@ -6,7 +6,7 @@ from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, takewhile
+from itertools import accumulate, groupby, takewhile
 from typing import NamedTuple
 
 _PART = 900
@@ -62,7 +62,20 @@ class PagedText:
 
     @cached_property
     def parts(self) -> list[range]:
-        return list(self._cut(range(len(self.lines)), _PART))
+        """A small model reads a wide table best by itself, with its sums but no prose."""
+        starts, in_table = [0], False
+        for line in range(len(self.lines)):
+            begins = self._begins_wide_table(line)
+            if begins or (in_table and self._is_prose(line)):
+                starts.append(line)
+                in_table = begins
+        pieces = map(range, starts, [*starts[1:], len(self.lines)])
+        return [part for piece in pieces for part in self._cut(piece, _PART)]
+
+    @cached_property
+    def wide_rows(self) -> set[int]:
+        """The lines with three filled cells or more. Two may be a label and its value."""
+        return {line for line in range(len(self.lines)) if self._filled_cells(line) > 2}
 
     @cached_property
     def passages(self) -> list[range]:
@@ -79,7 +92,7 @@ class PagedText:
         """The lines of a part with its margins, and the head of a table that it begins in."""
         before = self._margin(part.start, range(part.start - 1, -1, -1))
         after = self._margin(part.stop, range(part.stop, len(self.lines)))
-        head = [self._table_heads[part.start]] if self._is_in_table(part.start) else []
+        head = {self._table_heads[part.start]} - {part.start}
         return [*head, *reversed(before), *part, *after]
 
     def spans(self, lines: Sequence[int]) -> list[Span]:
@@ -92,16 +105,19 @@ class PagedText:
             spans.append(line)
         return spans
 
-    def next_row(self, line: int, stop: int) -> int | None:
-        """The next line before `stop` that is a table's row like this one, with numbers in the same
-        cells. A page's foot and the table's head may stand between."""
+    def skipped(self, part: range, given: Container[int]) -> list[range]:
+        """The runs of a table's rows that are not given, but have numbers and gaps in the same
+        cells as most that are. A page's foot and the table's head may stand within a run."""
 
-        def shape(line: int) -> list[bool]:
+        def shape(line: int) -> tuple[bool | str, ...]:
             cells = self.text(self.lines[line]).split("\t")
-            return [bool(re.fullmatch(r"\W*\d[\d\W]*", cell)) for cell in cells]
+            return tuple(cell and bool(re.fullmatch(r"\W*\d[\d\W]*", cell)) for cell in cells)
 
-        own = shape(line)
-        return next((n for n in range(line + 1, stop) if own[1:] and shape(n) == own), None)
+        shapes = Counter(shape(n) for n in part if n in given and self._filled_cells(n) > 1)
+        usual = max(shapes, key=shapes.__getitem__, default=None)
+        rows = (line for line in part if line in given or shape(line) == usual)
+        runs = (list(run) for is_given, run in groupby(rows, given.__contains__) if not is_given)
+        return [range(run[0], run[-1] + 1) for run in runs]
 
     def relevance(self, query: str) -> list[float]:
         """For each passage, from 0 to 1, by BM25. A word counts more in a heading."""
@@ -146,9 +162,12 @@ class PagedText:
 
     @cached_property
     def _table_heads(self) -> list[int]:
+        """A row with more cells than the head begins another table."""
         heads: list[int] = []
-        for line in range(len(self.lines)):
-            heads.append(heads[-1] if self._is_in_table(line) else line)
+        widths = [self.text(span).count("\t") for span in self.lines]
+        for line, width in enumerate(widths):
+            goes_on = self._is_in_table(line) and width <= widths[heads[-1]]
+            heads.append(heads[-1] if goes_on else line)
         return heads
 
     def _cut(self, lines: range, size: int) -> Iterator[range]:
@@ -166,12 +185,23 @@ class PagedText:
     def _margin(self, seam: int, outwards: range) -> list[int]:
         """No record crosses from one row of a table to the next, or into another section."""
         is_clean = seam == len(self.lines) or self._is_in_table(seam) or self._begins_section(seam)
+        is_clean = is_clean or self._begins_wide_table(seam)
         lines: list[int] = []
         for line in () if is_clean else outwards:
             if self.size(lines) >= _MARGIN:
                 break
             lines.append(line)
         return lines
+
+    def _filled_cells(self, line: int) -> int:
+        return sum(map(bool, self.text(self.lines[line]).split("\t")))
+
+    def _is_prose(self, line: int) -> bool:
+        is_long = len(self.text(self.lines[line]).split()) > 8
+        return self._is_heading(line) or (is_long and self._filled_cells(line) == 1)
+
+    def _begins_wide_table(self, line: int) -> bool:
+        return self.wide_rows >= {line, line + 1} and line - 1 not in self.wide_rows
 
     def _begins_section(self, line: int) -> bool:
         """Whether it is a heading, or follows a table."""
