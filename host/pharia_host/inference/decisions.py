@@ -144,7 +144,13 @@ def wordings(question: Question) -> list[str]:
         described = dict(zip(("No", "Yes"), described.values(), strict=True))
     elif not isinstance(question, Choice):
         return [str(level) for level in described.values()]
-    return [key if text in (None, key) else f"{key} ({text})" for key, text in described.items()]
+    # A model does not answer in snake case, so its odds for `card_arrival` say little.
+    spoken = [key.replace("_", " ").strip() for key in described]
+    names = spoken if all(spoken) and len(set(spoken)) == len(spoken) else described
+    pairs = zip(names, described.items(), strict=True)
+    return [
+        name if text in (None, key, name) else f"{name} ({text})" for name, (key, text) in pairs
+    ]
 
 
 class Likelihoods:

@@ -57,6 +57,9 @@ def test_a_real_model_is_right_far_more_often_than_chance(csi, long):
 def test_each_kind_of_option_is_put_as_the_model_would_say_it():
     assert wordings(YesNo("Well?")) == ["No", "Yes"]
     assert wordings(YesNo("Well?", yes="It is")) == ["No", "Yes (It is)"]
+    snakes = Choice("What?", {"lost_card": None, "top_up": "top up", "fee": "a_b"})
+    assert wordings(snakes) == ["lost card", "top up", "fee (a_b)"]
+    assert wordings(Choice("What?", ["a_b", "a b"])) == ["a_b", "a b"]
     assert wordings(Score("How?", ["low", {"b": 1, "a": 2}])) == ["low", '{"a":2,"b":1}']
 
 
