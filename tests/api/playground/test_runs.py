@@ -103,6 +103,8 @@ def test_runs_are_saved_as_cases_with_a_corrected_output(scripted, page, tmp_pat
         if expected:
             page.get_by_label("Expected output").fill(expected)
         press(page, "Save")
+        # Until it is stored, the dialog is open and the form takes no typing.
+        expect(page.locator("#download-cases")).to_be_focused()
     with page.expect_download() as saved:
         press(page, "Download 2 cases")
     assert saved.value.suggested_filename == "defaults.cases.jsonl"
