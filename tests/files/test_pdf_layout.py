@@ -10,6 +10,7 @@ from PIL import Image
 from pharia_host.files.layout.page import Page
 from pharia_host.files.layout.spans import Glyph
 from pharia_host.files.readers import read_pages
+from pharia_host.files.text import Unreadable
 from tests.files.pdfs import at, drawn
 
 LEFT = [
@@ -203,8 +204,9 @@ def test_what_is_typed_on_a_page_or_into_its_form_stands_by_its_label():
         (b"54 703 m 97 703 l S", "~~Price 800~~ 950"),
         (b"80 698.5 m 97 698.5 l S", "Price 800 950"),
         (b"20 703 m 400 703 l S", "Price 800 950"),
+        (b" ".join(b"%d 703 m %d 703 l S" % (x, x + 6) for x in range(9, 400, 9)), "Price 800 950"),
     ],
-    ids=["stroke", "bar", "two words", "underline", "a form's line"],
+    ids=["stroke", "bar", "two words", "underline", "a form's line", "dashes"],
 )
 def test_what_a_line_is_drawn_through_is_marked(line, text):
     assert read(at(54.4, 700, "Price 800 950"), line) == text
@@ -226,6 +228,14 @@ def test_a_picture_that_is_more_than_a_logo_and_an_embedded_file_are_named(width
     file.embed_file(bytes=b"<a/>", basename="data.xml")
     pages = read_pages("a.pdf", bytes(file.output()))
     assert pages == [f"Invoice{note}\n[The embedded file data.xml is not read.]"]
+
+
+def test_an_embedded_file_is_not_the_text_of_a_blank_page():
+    file = FPDF()
+    file.add_page()
+    file.embed_file(bytes=b"<a/>", basename="data.xml")
+    with pytest.raises(Unreadable, match="no text"):
+        read_pages("a.pdf", bytes(file.output()))
 
 
 @pytest.mark.parametrize("rotate", [90, 180, 270])

@@ -162,6 +162,8 @@ def test_a_model_that_skips_rows_of_a_table_is_shown_them_again(kept):
 class Small(Reader):
     """Like the default model, it has a window, and hesitantly finds items where there are none."""
 
+    failure = "The model gave nonsense."
+
     def _document_window_concurrent(self, requests):
         return [2_000]
 
@@ -169,8 +171,9 @@ class Small(Reader):
         if "items" not in schema:
             return super().fill(schema, text, at, confidence)
         if "§" in text:
-            raise CsiError("The model gave nonsense.")
+            raise CsiError(self.failure)
         found = re.findall(r"(?m)^(Item: |Sum\t|Dear )([^\t\n]*)\t?\D*(\d+\.\d\d)", text)
+        found = found[: schema.get("maxItems")]
         for index, (kind, _, _) in enumerate(found):
             confidence[f"{at}/{index}"] = 0.9 if kind == "Item: " else 0.05
         return [{"name": name or "Sum", "amount": amount} for _, name, amount in found]
@@ -194,9 +197,9 @@ def test_what_a_small_model_squeezes_out_of_the_text_around_a_table_is_no_item(r
 
 
 def test_an_item_outside_a_table_is_kept_in_its_place_if_the_model_is_sure_of_it():
-    pages = ["Item: Fee\t0.50", *prose(2), table(2), *prose(2), "Item: Tip\t3.50"]
+    pages = ["Item: Fee\t0.50", *prose(2), table(2), *prose(2), "Item: Tip\t3.50\nItem: Tax\t4.50"]
     found = Small().extract_document("m", pages, list[Line]).value
-    assert [line.name for line in found] == ["Fee", "Nut", "Nut", "Tip"]
+    assert [line.name for line in found] == ["Fee", "Nut", "Nut", "Tip", "Tax"]
 
 
 def test_a_failure_is_not_passed_over_where_no_table_has_given_the_list():
@@ -204,11 +207,36 @@ def test_a_failure_is_not_passed_over_where_no_table_has_given_the_list():
         Small().extract_document("m", ["Item: Fee\t0.50", *prose(2), "§ 1"], list[Line])
 
 
+def test_an_outage_is_never_passed_over():
+    csi = Small()
+    csi.failure = "The server is down."
+    with pytest.raises(CsiError, match="down"):
+        csi.extract_document("m", [table(3), *prose(2), "§ 1"], list[Line])
+
+
+@pytest.mark.parametrize("head", ["# Order 7\nWhat\tKind\tPrice", "Ref\tA-1\n\tKind\tPrice"])
+def test_a_table_is_shown_with_its_heading_and_its_own_head(head):
+    csi = Small()
+    csi.extract_document("m", [table(90).replace("What\tKind\tPrice", head)], list[Line])
+    shown = [request.messages[-1].content for request in csi.requests]
+    assert all("Kind\tPrice\n" in text for text in shown if "Item" in text)
+    assert shown[0].startswith("# Order 7\nWhat") is ("Order" in head)
+
+
+def test_a_value_that_stands_twice_in_its_row_makes_no_row_seem_skipped():
+    class Amounts(Reader):
+        def fill(self, schema, text, at, confidence):
+            return re.findall(r"(?m)\t(\S+)$", text)
+
+    page = "".join(f"Part A\t1\t{n}.50\t{n}.50\n" for n in range(11, 71))
+    assert len(Amounts(context=1_000).extract_document("m", [page], list[Decimal]).value) == 60
+
+
 def test_a_sum_is_first_looked_for_below_the_table_and_a_zero_that_is_not_there_is_none():
     class Sum(BaseModel):
         due: Decimal
 
-    class Unsure(Reader):
+    class Unsure(Small):
         def fill(self, schema, text, at, confidence):
             found = re.search(r"Total (\S+)", text)
             confidence["/due"] = 0.2 if found else 0.9

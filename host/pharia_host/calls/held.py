@@ -26,8 +26,9 @@ COPIES = 8
 _REFERENCE = re.compile(rf"({HELD}[0-9a-f]{{32}})".encode())
 # A shorter file stays as base64, which costs less than asking the skill for its metadata.
 _LONG_DATA = re.compile(rb'"data"\s*:\s*"(data:[\w/\\.+=;-]{0,200};base64,)?(?=[\w+/\\]{65536})')
-# Encoders of base64 wrap its lines, and some of JSON escape `/` or `+`. A backslash is no base64.
-_ESCAPES = {rb"\\": b"!", rb"\n": b"", rb"\r": b"", rb"\/": b"/", rb"\u002B": b"+"}
+# Encoders of base64 wrap its lines, and some of JSON escape its signs. A backslash is no base64.
+_ESCAPES = {rb"\\": b"!", rb"\n": b"", rb"\r": b"", rb"\/": b"/"}
+_ESCAPES |= {rb"\u002B": b"+", rb"\u003d": b"="}
 
 
 def new_reference() -> str:

@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 
+from pharia_skill.csi.errors import BAD_REPLY
 from pharia_skill.csi.inference import (
     Assessment,
     ChatEvent,
@@ -142,7 +143,7 @@ class _Respeller:
         is_copy = text in self.source.iso_dates or text in self.source.numbers
         if meant and (not is_plain or (is_copy and len(text) <= _MOST_DIGITS)):
             raise Unsatisfied(
-                f"The model gave '{text}' for {place.pointer or 'the answer'}, which means "
+                f"{BAD_REPLY} '{text}' for {place.pointer or 'the answer'}, which means "
                 f"{meant[0][1]}. The schema does not allow that value. Loosen it, or say in the "
                 "prompt which value is wanted."
             )

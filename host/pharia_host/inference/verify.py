@@ -6,6 +6,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from pharia_skill.csi import CsiError
+from pharia_skill.csi.errors import BAD_REPLY
 from pharia_skill.csi.inference import ChatEvent, FinishReason, Message
 from pharia_skill.csi.inference.streams import join_message
 
@@ -44,7 +45,7 @@ class Verifier:
         if not self._hold:
             raise Unsatisfied(f"The model's reply is not valid: {self._fault}.")
         raise Unsatisfied(
-            f"The model gave no valid reply in {MAX_ATTEMPTS} attempts. In the last, "
+            f"{BAD_REPLY} no valid reply in {MAX_ATTEMPTS} attempts. In the last, "
             f"{self._fault}. Say in the prompt what is wanted, or loosen the constraint."
         )
 

@@ -130,7 +130,8 @@ def text_of(request: Request) -> str:
 def prompt_of(request: Request) -> str:
     """A digest of the instructions and examples. Those of a decision are in its signature."""
     prompt = _prompt_and_text(request)[0] if isinstance(request, ChatRequest) else []
-    text = json.dumps([message.content for message in prompt])
+    # A set in an example's answer is spelt in another order by each process.
+    text = json.dumps([sorted(m.content or "") if _is_answer(m) else m.content for m in prompt])
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 

@@ -10,13 +10,14 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice, starmap
 from typing import Any, Generic
 
 from pydantic import ValidationError
 from pydantic.dataclasses import dataclass
 
-from .errors import CsiError, describe
+from .errors import BAD_REPLY, CsiError, describe
 from .extraction import PART, Examples, Extraction, Extractor, Output, OutputType, Value
 from .fields import Field, Fields, Path, leaves, pointer, value_at
 from .inference.types import (
@@ -91,8 +92,8 @@ class _Question:
     fields: list[Field]
     is_pointed: bool = False
     """Whether the field is named after the text, which makes the host search for a quote."""
-    may_fail: bool = False
-    """Whether a small model has found the lists in a table, and may write nonsense for this."""
+    is_probe: bool = False
+    """Whether it asks only for a first item, of a text for which the model may write nonsense."""
 
 
 _Findings = dict[Path, list[_Found]]
@@ -121,6 +122,8 @@ class DocumentExtractor(Generic[Output]):
         self._instructions = " ".join(filter(None, [instructions, _NOWHERE]))
         self._query = instructions or ""
         self._usage = TokenUsage(0, 0)
+        self._is_small = False
+        """Whether the model has a window. Its known mistakes are then made up for."""
         self._failed: list[tuple[_Question, CsiError]] = []
         params = dataclasses.replace(params or ChatParams(), confidence=True)
         if params.on_limit:
@@ -136,15 +139,15 @@ class DocumentExtractor(Generic[Output]):
         if not self._document.lines:
             return self._merged({})
         size = sum(map(len, self._document.pages))
-        is_small = bool(window)
+        self._is_small = bool(window)
         has_list = any(field.is_list for field in self._fields.all)
         rows = len(self._document.wide_rows) if has_list else 0
-        if not is_small or (size <= window and rows <= _ROWS_AT_ONCE):
+        if not window or (size <= window and rows <= _ROWS_AT_ONCE):
             with suppress(_TooMuch):
-                return self._at_once(size, is_small)
-        return self._merged(self._gathered(is_small) | self._searched())
+                return self._at_once(size)
+        return self._merged(self._gathered() | self._searched())
 
-    def _at_once(self, size: int, is_small: bool) -> DocumentExtraction[Output]:
+    def _at_once(self, size: int) -> DocumentExtraction[Output]:
         fields, found, rows = self._fields.all, _Findings(), self._document.wide_rows
         asked = _Question(range(len(self._document.lines)), fields)
 
@@ -162,26 +165,30 @@ class DocumentExtractor(Generic[Output]):
                     raise
                 raise _TooMuch from None
             for path, own in found.items():
-                if is_small and own[1:] and own[0].line in rows and isinstance(own[0].value, dict):
+                if self._is_of_a_table(own[:1]):
                     found[path] = _without_strays(own, rows)
             return dataclasses.replace(reply, message=Message.assistant(self._json(found)))
 
         # The extractor shows the model what the validators object to.
         return self._merged(found, self._whole.run(chat))
 
-    def _gathered(self, is_small: bool) -> _Findings:
+    def _gathered(self) -> _Findings:
         """Tables come first, since they tell what to make of a small model's other finds."""
         lists = [field for field in self._fields.all if field.is_list]
-        rows, parts = self._document.wide_rows, self._document.parts if lists else []
+        parts = self._document.parts(self._is_small) if lists else []
+        rows = self._document.wide_rows
+        without_strays = partial(_without_strays, rows=rows)
         items, tabled = defaultdict[Path, list[tuple[_Found, range]]](list), set[Path]()
         for has_rows in (True, False):
-            may_fail = len(tabled) == len(lists)
-            own = (part for part in parts if rows.isdisjoint(part) != has_rows)
-            for part, findings in self._read([_Question(p, lists, may_fail=may_fail) for p in own]):
+            own = [part for part in parts if rows.isdisjoint(part) != has_rows]
+            if len(tabled) == len(lists):
+                probes = self._read([_Question(part, lists, is_probe=True) for part in own])
+                own = [p for p, got in probes if any(map(without_strays, got.values()))]
+            for part, findings in self._read([_Question(part, lists) for part in own]):
                 for path, found in findings.items():
-                    if path in tabled or (is_small and any(one.line in rows for one in found)):
+                    if path in tabled or self._is_of_a_table(found):
                         tabled.add(path)
-                        findings[path] = _without_strays(found, rows)
+                        findings[path] = without_strays(found)
                 for path, found in self._with_skipped(part, findings, lists).items():
                     items[path] += [(item, part) for item in found]
         return {
@@ -189,9 +196,14 @@ class DocumentExtractor(Generic[Output]):
             for path, own in items.items()
         }
 
+    def _is_of_a_table(self, items: list[_Found]) -> bool:
+        """Whether a small model has read records off a table's rows."""
+        rows = self._document.wide_rows if self._is_small else ()
+        return any(one.line in rows and isinstance(one.value, dict) for one in items)
+
     def _with_skipped(self, part: range, findings: _Findings, lists: list[Field]) -> _Findings:
         """A small model may skip rows of a table or stop in its middle, and is shown them anew."""
-        given = {item.line for item in chain(*findings.values())}
+        given = [item.line for item in chain(*findings.values())]
         questions = [_Question(rows, lists) for rows in self._document.skipped(part, given)]
         for rows, more in self._read(questions):
             for path, items in self._with_skipped(rows, more, lists).items():
@@ -285,7 +297,7 @@ class DocumentExtractor(Generic[Output]):
             if middle and self._document.size(part) > _SMALLEST and not is_runaway:
                 for half in (part[:middle], part[middle:]):
                     yield from self._read_one(dataclasses.replace(asked, part=half), None)
-            elif is_list and not asked.may_fail:
+            elif is_list and not (asked.is_probe and (reply or BAD_REPLY in str(error))):
                 raise
             elif not is_list:
                 # A small model may write nonsense for a passage that does not say.
@@ -306,12 +318,14 @@ class DocumentExtractor(Generic[Output]):
             others = [sample for sample in document.spellings if sample not in text]
             sources = ["\n".join(others), *sources] if others else sources
         # Under its own name, so that what was tuned for whole documents is not applied to it.
-        params = self._asking(fields, self._params, self._output.format.name + PART)
+        params = self._asking(fields, self._params, self._output.format.name + PART, asked.is_probe)
         params = dataclasses.replace(params, sources=sources)
         return ChatRequest(self._model, [*messages, Message.user(text + task)], params)
 
-    def _asking(self, fields: Sequence[Field], params: ChatParams, name: str) -> ChatParams:
-        format = JsonSchema(name, schema=self._fields.schema(fields), strict=True)
+    def _asking(
+        self, fields: Sequence[Field], params: ChatParams, name: str, is_probe: bool = False
+    ) -> ChatParams:
+        format = JsonSchema(name, schema=self._fields.schema(fields, is_probe), strict=True)
         return dataclasses.replace(params, response_format=format)
 
     def _send(self, requests: Sequence[ChatRequest]) -> list[ChatResponse]:
@@ -336,7 +350,8 @@ class DocumentExtractor(Generic[Output]):
         """Each field's value or items, with their places, and without what was made up."""
         answer, lines = self._answer(reply), self._document.shown(asked.part)
         spans, concordance = self._document.spans(lines), Concordance(self._document, lines)
-        findings, is_whole = _Findings(), len(asked.part) == len(self._document.lines)
+        findings = _Findings()
+        doubts_zero = self._is_small and len(asked.part) < len(self._document.lines)
         for field in asked.fields:
             given = value_at(answer, field.path)
             values = {} if given in (None, "") else field.items(given, pointer(field.path))
@@ -350,7 +365,7 @@ class DocumentExtractor(Generic[Output]):
                 _Found(value, confidence[name], spans, anchor)
                 for (name, value), anchor in zip(values.items(), anchors, strict=True)
                 if not _is_made_up(field, confidence[name].get("", 1.0), anchor)
-                and (anchor or is_whole or not _is_zero(value))
+                and (anchor or not (doubts_zero and _is_zero(field, value)))
             ]
         return findings
 
@@ -420,14 +435,17 @@ def _is_made_up(field: Field, confidence: float, anchor: Anchor | None) -> bool:
     if field.place.takes("quote"):
         return confidence < _FORCED
     # What the text has no word of may be worked out, if the model is sure. An option always is.
-    is_option = any(part.keys() & {"enum", "const"} for part in field.place.parts)
-    is_copied = field.has_numerals or (field.place.takes("string") and not is_option)
+    is_copied = field.has_numerals or (field.place.takes("string") and not _is_option(field))
     return is_copied and not anchor and confidence < 0.5
 
 
-def _is_zero(value: Any) -> bool:
+def _is_option(field: Field) -> bool:
+    return any(part.keys() & {"enum", "const"} for part in field.place.parts)
+
+
+def _is_zero(field: Field, value: Any) -> bool:
     """It is how a small model says that a passage does not give a number."""
-    return bool(re.fullmatch(r"0(\.0+)?", str(value)))
+    return not _is_option(field) and bool(re.fullmatch(r"0(\.0+)?", str(value)))
 
 
 def _text_of(value: Any) -> str:
@@ -435,12 +453,13 @@ def _text_of(value: Any) -> str:
 
 
 def _without_strays(items: list[_Found], rows: set[int]) -> list[_Found]:
-    """A small model finds items in a table's sums, a letterhead and any prose, but hesitates over
-    the first of them. It is less sure of how a list begins in any case."""
-    first = next((one for one in items if one.line not in rows), None)
-    if first and first.confidence.get("", 1.0) < (0.1 if first is items[0] else 0.5):
-        return [one for one in items if one.line in rows]
-    return items
+    """A small model takes a table's sums for items, but hesitates over each. In a letterhead or
+    in prose it hesitates over the first, and then goes on by habit."""
+    lines = [one.line for one in items if one.line in rows]
+    if not lines:
+        return items if items and items[0].confidence.get("", 1.0) >= 0.1 else []
+    table = range(min(lines), max(lines) + 1)
+    return [one for one in items if one.line in table or one.confidence.get("", 1.0) >= 0.5]
 
 
 def _without_doubles(items: list[tuple[_Found, range]]) -> Iterator[_Found]:

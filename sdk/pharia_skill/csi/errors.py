@@ -4,6 +4,9 @@ from collections.abc import Iterable
 
 from pydantic import ValidationError
 
+BAD_REPLY = "The model gave"
+"""How a host begins to say that it has got a reply, but no valid one."""
+
 
 class CsiError(Exception):
     """The host could not answer a CSI call. The message names the cause."""

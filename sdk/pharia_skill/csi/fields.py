@@ -78,7 +78,7 @@ class Fields:
         self._root = self._field(schema, (), "", True, [])
         self.all = list(_innermost(self._root))
 
-    def schema(self, fields: Sequence[Field]) -> Table:
+    def schema(self, fields: Sequence[Field], first_items: bool = False) -> Table:
         """For these fields alone. Each single value may be null, so that none is made up."""
 
         def narrowed(field: Field) -> Table:
@@ -88,7 +88,7 @@ class Fields:
                 members = {m.path[-1]: narrowed(m) for m in _leading_to(fields, field.members)}
                 return own | {"properties": members, "required": list(members)}
             if field.is_list:
-                return own
+                return own | {"maxItems": 1} if first_items else own
             notes = {key: own.pop(key) for key in ("description", "title") if key in own}
             return notes | {"anyOf": [*(own["anyOf"] if [*own] == ["anyOf"] else [own]), _NULL]}
 

@@ -60,15 +60,16 @@ class PagedText:
     def size(self, lines: Iterable[int]) -> int:
         return sum(self.lines[line].end - self.lines[line].start + 1 for line in lines)
 
-    @cached_property
-    def parts(self) -> list[range]:
-        """A small model reads a wide table best by itself, with its sums but no prose."""
+    def parts(self, tables_apart: bool) -> list[range]:
+        """A small model reads a wide table best with its heading and sums, but no prose."""
         starts, in_table = [0], False
-        for line in range(len(self.lines)):
-            begins = self._begins_wide_table(line)
-            if begins or (in_table and self._is_prose(line)):
+        for line in range(len(self.lines)) if tables_apart else ():
+            if self._begins_wide_table(line):
+                starts.append(line - bool(line and self._is_heading(line - 1)))
+                in_table = True
+            elif in_table and self._is_prose(line):
                 starts.append(line)
-                in_table = begins
+                in_table = False
         pieces = map(range, starts, [*starts[1:], len(self.lines)])
         return [part for piece in pieces for part in self._cut(piece, _PART)]
 
@@ -105,7 +106,7 @@ class PagedText:
             spans.append(line)
         return spans
 
-    def skipped(self, part: range, given: Container[int]) -> list[range]:
+    def skipped(self, part: range, given: Sequence[int]) -> list[range]:
         """The runs of a table's rows that are not given, but have numbers and gaps in the same
         cells as most that are. A page's foot and the table's head may stand within a run."""
 
@@ -113,10 +114,14 @@ class PagedText:
             cells = self.text(self.lines[line]).split("\t")
             return tuple(cell and bool(re.fullmatch(r"\W*\d[\d\W]*", cell)) for cell in cells)
 
-        shapes = Counter(shape(n) for n in part if n in given and self._filled_cells(n) > 1)
-        usual = max(shapes, key=shapes.__getitem__, default=None)
-        rows = (line for line in part if line in given or shape(line) == usual)
-        runs = (list(run) for is_given, run in groupby(rows, given.__contains__) if not is_given)
+        known = set(given)
+        shapes = Counter(shape(n) for n in part if n in known and self._filled_cells(n) > 1)
+        usual = max(shapes, key=shapes.__getitem__, default=())
+        # Only by its numbers does a row differ from the head.
+        like = {n for n in part if shape(n) == usual and (True in usual or self._is_in_table(n))}
+        # With an item for each row, one that seems to be missing was only placed on another.
+        rows = (n for n in part if n in known or (n in like and len(given) < len(like)))
+        runs = (list(run) for is_given, run in groupby(rows, known.__contains__) if not is_given)
         return [range(run[0], run[-1] + 1) for run in runs]
 
     def relevance(self, query: str) -> list[float]:
@@ -164,7 +169,7 @@ class PagedText:
     def _table_heads(self) -> list[int]:
         """A row with more cells than the head begins another table."""
         heads: list[int] = []
-        widths = [self.text(span).count("\t") for span in self.lines]
+        widths = [self._tabs(span) for span in self.lines]
         for line, width in enumerate(widths):
             goes_on = self._is_in_table(line) and width <= widths[heads[-1]]
             heads.append(heads[-1] if goes_on else line)
@@ -192,6 +197,11 @@ class PagedText:
                 break
             lines.append(line)
         return lines
+
+    def _tabs(self, line: Span) -> int:
+        """With those of empty cells at its start, which the line leaves out."""
+        before = self.pages[line.page][max(line.start - 50, 0) : line.start]
+        return len(before) - len(before.rstrip("\t")) + self.text(line).count("\t")
 
     def _filled_cells(self, line: int) -> int:
         return sum(map(bool, self.text(self.lines[line]).split("\t")))

@@ -10,7 +10,7 @@ from ..layout.page import Page
 from ..layout.spans import Glyph
 from ..scans import no_text, recognised
 from ..text import FileContent, MayBeScan, Unreadable
-from .annotations import attachment_note, read_annotations, struck_out
+from .annotations import embedded_files, read_annotations, struck_out
 from .sheet import UNKNOWN, Sheet, holds
 
 
@@ -22,11 +22,13 @@ def read_pdf(data: bytes) -> FileContent:
             texts.append(page.text)
             if problem is not None:
                 unread[number + 1] = problem
+        files = embedded_files(document)
         found = {key.lower(): document.get_metadata_value(key) for key in ("Title", "Author")}
     problem = next(filter(None, unread.values()), "")
     # A scanner's stamp on each page is not the document's text.
     if all(not text or (n in unread and len(text) < 60) for n, text in enumerate(texts, 1)):
         raise no_text(problem) if unread else MayBeScan
+    texts[0] = "\n".join(filter(None, [texts[0], *files]))
     named = {key: value.replace("\0", "").strip() for key, value in found.items() if value}
     return FileContent([*map(Text, texts)], {**named} or None, None, tuple(unread), problem)
 
@@ -77,8 +79,6 @@ def _read_page(document: Any, data: bytes, number: int) -> tuple[Page, str | Non
                 problem = str(cause)
         typed, notes = read_annotations(sheet, document.fields, glyphs)
         notes += ["[Picture]"] * (not is_scan and sheet.has_figure())
-    for at in range(0 if number else document.count_attachments()):
-        notes.append(attachment_note(sheet.raw, document.get_attachment(at).raw))
     return Page(glyphs + typed, notes), problem
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..layout.spans import Edges, Glyph
@@ -44,7 +44,7 @@ def read_annotations(
             name = text or _string(raw.FPDFAnnot_GetStringValue, annotation, b"Name")
             notes.append(f"[Stamp: {name}]" if name else "[Stamp]")
         elif kind == raw.FPDF_ANNOT_FILEATTACHMENT:
-            notes.append(attachment_note(raw, raw.FPDFAnnot_GetFileAttachment(annotation)))
+            notes += _file_notes(raw, [raw.FPDFAnnot_GetFileAttachment(annotation)])
             notes += [f"[Comment: {text}]"] * bool(text)
         elif text and kind not in (raw.FPDF_ANNOT_LINK, raw.FPDF_ANNOT_POPUP):
             notes.append(f"[Comment: {text}]")
@@ -67,8 +67,16 @@ def struck_out(sheet: Sheet) -> Iterator[Edges]:
         raw.FPDFPage_CloseAnnot(annotation)
 
 
-def attachment_note(raw: Any, attachment: Any) -> str:
-    return f"[The embedded file {_string(raw.FPDFAttachment_GetName, attachment)} is not read.]"
+def embedded_files(document: Any) -> list[str]:
+    from pypdfium2 import raw
+
+    count = raw.FPDFDoc_GetAttachmentCount(document)
+    return _file_notes(raw, (raw.FPDFDoc_GetAttachment(document, at) for at in range(count)))
+
+
+def _file_notes(raw: Any, attachments: Iterable[Any]) -> list[str]:
+    names = (_string(raw.FPDFAttachment_GetName, one) for one in attachments if one)
+    return [f"[The embedded file {name} is not read.]" for name in names if name]
 
 
 def _answer(raw: Any, fields: Any, widget: Any) -> tuple[str, str, str]:

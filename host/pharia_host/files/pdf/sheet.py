@@ -27,8 +27,7 @@ _ACCENTS = {
 # A picture may be a scan if it fills this share of the page, with no more text on it than a stamp.
 _SCAN_SHARE = 0.2
 _STAMP_LENGTH = 400
-# A smaller picture is a logo or an icon.
-_NAMED_SHARE = 0.02
+_LOGO_SHARE, _BACKGROUND_SHARE = 0.02, 0.9
 # Text that was turned into outlines has far more curves than rules and frames have.
 _OUTLINE_SEGMENTS = 200
 # So many points above its baseline, a line strikes out even a headline.
@@ -154,7 +153,7 @@ class Sheet:
         A table's rule or a form's line may cross text too, but goes on beyond it."""
         marks = list(marks)
         for angle in {glyph.angle for glyph in glyphs} & {0, 90, 180, 270}:
-            lines = [e for path in self._paths if _is_level_line(e := levelled(path, angle))]
+            lines = list(self._level_lines(angle))
             own = sorted((g.baseline, at) for at, g in enumerate(glyphs) if g.angle == angle)
             for left, right, top, bottom in lines + [levelled(mark, angle) for mark in marks]:
                 y = (top + bottom) / 2
@@ -167,9 +166,27 @@ class Sheet:
                         glyphs[at] = glyph._replace(struck=True)
         return glyphs
 
+    def _level_lines(self, angle: int) -> Iterator[Edges]:
+        """Dashes make one line. Of a path with gaps, the bounds do not say where it is drawn."""
+        raw, last = self.raw, None
+        for kind, item, edges in self._objects:
+            if kind != raw.FPDF_PAGEOBJ_PATH or not _is_level_line(line := levelled(edges, angle)):
+                continue
+            later = range(1, raw.FPDFPath_CountSegments(item))
+            segments = (raw.FPDFPath_GetPathSegment(item, n) for n in later)
+            if raw.FPDF_SEGMENT_MOVETO in map(raw.FPDFPathSegment_GetType, segments):
+                continue
+            if last and abs(line[2] - last[2]) < 0.1 and -3 < line[0] - last[1] < 6:
+                line = (last[0], *line[1:])
+            elif last:
+                yield last
+            last = line
+        if last:
+            yield last
+
     def has_figure(self) -> bool:
         """Whether it has a picture that may say something, and that no scanner has read."""
-        is_large = any(area > _NAMED_SHARE for area in self._pictures.values())
+        is_large = any(_LOGO_SHARE < area < _BACKGROUND_SHARE for area in self._pictures.values())
         return is_large and not self._was_recognised()
 
     @cached_property
