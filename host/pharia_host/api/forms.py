@@ -7,6 +7,7 @@ import io
 import json
 import sys
 from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +42,8 @@ from .transport import json_body, parse_body, require_json
 _MULTIPART = "multipart/form-data"
 _WHOLE = "input"
 _SLICE = 1 << 16
+# More threads would be no faster, and would crowd out the loop and the planning of chats.
+_DECODER = ThreadPoolExecutor(1)
 
 
 @dataclass(frozen=True)
@@ -116,7 +119,7 @@ async def read_input(request: Request, host: Host, access: Access) -> Body:
             received.write(chunk)
         text = received.getvalue().removeprefix(codecs.BOM_UTF8)
     if len(text) > _SLICE:
-        text = await asyncio.to_thread(with_files_apart, text)
+        text = await asyncio.wrap_future(_DECODER.submit(with_files_apart, text))
     await parse_body(request, bytes(text))
     return text
 

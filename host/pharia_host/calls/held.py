@@ -6,6 +6,7 @@ on, to be read, drawn or shown to a model, so never has its bytes.
 
 import binascii
 import hashlib
+import io
 import re
 import secrets
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,7 @@ from ..errors import TooLarge
 COPIES = 8
 """About how often JSON is copied on its way into a skill. A file comes back out in CSI requests."""
 
+_SLICE = 1 << 16
 _REFERENCE = re.compile(rf"({HELD}[0-9a-f]{{32}})".encode())
 # A shorter file stays as base64, which costs less than asking the skill for its metadata.
 _LONG_DATA = re.compile(rb'"data"\s*:\s*"(data:[\w/\\.+=;-]{0,200};base64,)?(?=[\w+/\\]{65536})')
@@ -90,7 +92,7 @@ def with_files_apart(text: bytes) -> bytes:
     while (found := _LONG_DATA.search(text, after)) and (end := text.find(b'"', found.end())) > 0:
         after, reference = end, new_reference()
         try:
-            files[reference] = _decoded(text[found.end() : end])
+            files[reference] = _decoded(memoryview(text)[found.end() : end])
         except binascii.Error:
             continue
         pieces += text[done : found.end() - len(found[1] or b"")], reference.encode()
@@ -98,10 +100,19 @@ def with_files_apart(text: bytes) -> bytes:
     return InputWithFiles.of(b"".join([*pieces, text[done:]]), files, text) if files else text
 
 
-def _decoded(spelling: bytes) -> bytes:
-    for escape, meaning in _ESCAPES.items() if b"\\" in spelling else ():
-        spelling = spelling.replace(escape, meaning)
-    return binascii.a2b_base64(spelling, strict_mode=True)
+def _decoded(spelling: memoryview) -> bytes:
+    """In slices, between which other threads get their turn."""
+    data, rest = io.BytesIO(), b""
+    for start in range(0, len(spelling), _SLICE):
+        rest += spelling[start : start + _SLICE]
+        for escape, meaning in _ESCAPES.items() if b"\\" in rest else ():
+            rest = rest.replace(escape, meaning)
+        # The slice may end within an escape.
+        whole = max(len(rest) - 6, 0) // 4 * 4
+        data.write(binascii.a2b_base64(rest[:whole], strict_mode=True))
+        rest = rest[whole:]
+    data.write(binascii.a2b_base64(rest, strict_mode=True))
+    return data.getvalue()
 
 
 def _references_in_files(value: Json, place: SchemaPlace) -> Iterator[str]:
