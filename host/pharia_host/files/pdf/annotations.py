@@ -21,15 +21,12 @@ def read_annotations(
     angle = Counter(glyph.angle for glyph in printed).most_common(1)[0][0] if printed else 0
     if raw.FPDFPage_GetAnnotCount(sheet.page):
         raw.FORM_OnAfterLoadPage(sheet.page, fields)
-    for at in range(raw.FPDFPage_GetAnnotCount(sheet.page)):
-        annotation, rect = raw.FPDFPage_GetAnnot(sheet.page, at), raw.FS_RECTF()
+    for kind, annotation in _visible(sheet):
+        rect = raw.FS_RECTF()
         raw.FPDFAnnot_GetRect(annotation, rect)
         edges = sheet.edges(rect.left, rect.bottom, rect.right, rect.top)
-        kind = raw.FPDFAnnot_GetSubtype(annotation)
         text = _string(raw.FPDFAnnot_GetStringValue, annotation, b"Contents").strip()
-        if raw.FPDFAnnot_GetFlags(annotation) & _HIDDEN:
-            pass
-        elif kind == raw.FPDF_ANNOT_WIDGET:
+        if kind == raw.FPDF_ANNOT_WIDGET:
             label, answer, shown = _answer(raw, fields, annotation)
             if shown and _has_label(levelled(edges, angle), printed):
                 glyphs += _typed(sheet, shown, edges, angle)
@@ -48,7 +45,6 @@ def read_annotations(
             notes += [f"[Comment: {text}]"] * bool(text)
         elif text and kind not in (raw.FPDF_ANNOT_LINK, raw.FPDF_ANNOT_POPUP):
             notes.append(f"[Comment: {text}]")
-        raw.FPDFPage_CloseAnnot(annotation)
     raw.FORM_OnBeforeClosePage(sheet.page, fields)
     return glyphs, notes
 
@@ -56,14 +52,21 @@ def read_annotations(
 def struck_out(sheet: Sheet) -> Iterator[Edges]:
     """Around each line of text that a reviewer has struck out."""
     raw, quad = sheet.raw, sheet.raw.FS_QUADPOINTSF()
-    for at in range(raw.FPDFPage_GetAnnotCount(sheet.page)):
-        annotation = raw.FPDFPage_GetAnnot(sheet.page, at)
-        is_strike = raw.FPDFAnnot_GetSubtype(annotation) == raw.FPDF_ANNOT_STRIKEOUT
-        if is_strike and not raw.FPDFAnnot_GetFlags(annotation) & _HIDDEN:
+    for kind, annotation in _visible(sheet):
+        if kind == raw.FPDF_ANNOT_STRIKEOUT:
             for line in range(raw.FPDFAnnot_CountAttachmentPoints(annotation)):
                 raw.FPDFAnnot_GetAttachmentPoints(annotation, line, quad)
                 xs, ys = (quad.x1, quad.x2, quad.x3, quad.x4), (quad.y1, quad.y2, quad.y3, quad.y4)
                 yield sheet.edges(min(xs), min(ys), max(xs), max(ys))
+
+
+def _visible(sheet: Sheet) -> Iterator[tuple[int, Any]]:
+    """Each annotation's kind, and its handle, which is open until the next is asked for."""
+    raw = sheet.raw
+    for at in range(raw.FPDFPage_GetAnnotCount(sheet.page)):
+        annotation = raw.FPDFPage_GetAnnot(sheet.page, at)
+        if not raw.FPDFAnnot_GetFlags(annotation) & _HIDDEN:
+            yield raw.FPDFAnnot_GetSubtype(annotation), annotation
         raw.FPDFPage_CloseAnnot(annotation)
 
 

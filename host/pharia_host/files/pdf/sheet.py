@@ -130,7 +130,7 @@ class Sheet:
 
     def with_rules(self, glyphs: list[Glyph]) -> list[Glyph]:
         """Notes a table's rules, since narrow cells leave no more than a space between them."""
-        frames = self._paths
+        frames = [edges for kind, _, edges in self._objects if kind == self.raw.FPDF_PAGEOBJ_PATH]
 
         @cache
         def sides(angle: int) -> list[tuple[float, float, float, bool]]:
@@ -188,10 +188,6 @@ class Sheet:
         """Whether it has a picture that may say something, and that no scanner has read."""
         is_large = any(_LOGO_SHARE < area < _BACKGROUND_SHARE for area in self._pictures.values())
         return is_large and not self._was_recognised()
-
-    @cached_property
-    def _paths(self) -> list[Edges]:
-        return [edges for kind, _, edges in self._objects if kind == self.raw.FPDF_PAGEOBJ_PATH]
 
     @cached_property
     def _pictures(self) -> dict[Edges, float]:
